@@ -1,0 +1,1 @@
+"""An int8 inference compiler and runtime."""
