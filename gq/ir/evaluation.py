@@ -1,0 +1,55 @@
+"""Running a graph on each operator's NumPy reference."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gq.errors import InputError
+from gq.ir.expr import Call, Constant, Expr, Tuple, TupleGetItem
+from gq.ir.sizes import resolve_op
+from gq.ir.traversal import post_order
+
+
+def evaluate(
+    root: Expr, given: Mapping[Any, Any] | None = None, sizes: Mapping[str, int] | None = None
+) -> Any:
+    """The value of `root`: an array, or a tuple of them. Any node may be `given` a value."""
+    return next(value for node, value in trace(root, given or {}, sizes or {}) if node is root)
+
+
+def trace(
+    root: Expr, given: Mapping[Any, Any], sizes: Mapping[str, int]
+) -> Iterator[tuple[Expr, Any]]:
+    """Yield each node with its value, and hold a value only until its last use."""
+    order = post_order(root, stop=given)
+    uses_left = Counter(arg for node in order if node not in given for arg in node.args)
+    values: dict[Expr, Any] = {}
+    for node in order:
+        if node in given:
+            values[node] = given[node]
+        else:
+            values[node] = evaluate_node(node, [values[arg] for arg in node.args], sizes)
+            for arg in node.args:
+                uses_left[arg] -= 1
+                if not uses_left[arg]:
+                    del values[arg]
+        yield node, values[node]
+
+
+def evaluate_node(node: Expr, args: list[Any], sizes: Mapping[str, int]) -> Any:
+    """One node's value, given its operands' values."""
+    match node:
+        case Constant(data):
+            return data
+        case Tuple():
+            return tuple(args)
+        case TupleGetItem(_, index):
+            return args[0][index]
+        case Call(op):
+            # Overflow, NaN and division by zero all have defined results.
+            with np.errstate(all="ignore"):
+                result = resolve_op(op, sizes).reference(*args)
+            return result if isinstance(result, tuple) else np.asarray(result)
+    raise InputError(f"input {node.name!r} is missing")

@@ -1,0 +1,84 @@
+"""Giving named dimensions their sizes."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gq.errors import InputError
+from gq.ir import dims
+from gq.ir.expr import Call, Expr, Op, Var
+from gq.ir.traversal import rebuild
+from gq.ir.types import TensorType
+
+
+def match_sizes(
+    declared: Mapping[str, TensorType], shapes: Sequence[tuple[int, ...]]
+) -> dict[str, int]:
+    """The size of each named dimension, given the shapes of the tensors that `declared` names."""
+    sizes: dict[str, int] = {}
+    for type, shape in zip(declared.values(), shapes, strict=True):
+        for size, actual in zip(type.shape, shape, strict=False):
+            if name := dims.name_of(size):
+                sizes.setdefault(name, actual)
+    for (name, type), shape in zip(declared.items(), shapes, strict=True):
+        if type.rank != len(shape) or type.resolve(sizes).shape != shape:
+            hint = _hint(type, shape, sizes)
+            raise InputError(
+                f"input {name!r} has shape {shape}; the model takes {type.shape}{hint}"
+            )
+    return sizes
+
+
+def resolve_op(op: Op, sizes: Mapping[str, int]) -> Op:
+    """`op` with each named dimension in its attributes at its size."""
+    changed = {
+        field: _resolve(value, sizes) for field, value in vars(op).items() if _is_symbolic(value)
+    }
+    return dataclasses.replace(op, **changed) if changed else op
+
+
+def is_symbolic(op: Op) -> bool:
+    """True if `op` cannot be evaluated until named dimensions have sizes."""
+    return any(map(_is_symbolic, vars(op).values()))
+
+
+def specialize(
+    params: Sequence[Var], body: Expr, sizes: Mapping[str, int]
+) -> tuple[list[Var], Expr]:
+    """The graph at fixed sizes. Every type rule runs again, and constants keep their identity."""
+    fixed = {param: Var(param.name, param.type.resolve(sizes)) for param in params}
+
+    def visit(node: Expr, args: list[Expr]) -> Expr:
+        if isinstance(node, Var):
+            return fixed[node]
+        if isinstance(node, Call) and is_symbolic(node.op):
+            return Call(resolve_op(node.op, sizes), args, node.name)
+        return node.with_args(args)
+
+    return list(fixed.values()), rebuild(body, visit)
+
+
+def _is_symbolic(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_symbolic, value))
+    return isinstance(value, dims.SymbolicDim)
+
+
+def _resolve(value: Any, sizes: Mapping[str, int]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_resolve(item, sizes) for item in value)
+    return dims.resolve(value, sizes) if isinstance(value, dims.SymbolicDim) else value
+
+
+def _hint(type: TensorType, shape: tuple[int, ...], sizes: Mapping[str, int]) -> str:
+    def fits(candidate: tuple[int, ...]) -> bool:
+        return len(candidate) == type.rank and all(map(dims.may_equal, type.shape, candidate))
+
+    if fits(shape):
+        named = filter(None, map(dims.name_of, type.shape))
+        return ", where " + " and ".join(f"{name} is already {sizes[name]}" for name in named)
+    if fits((1, *shape)):
+        return ". Add the batch axis: array[None]"
+    if len(shape) == 4 and fits((shape[0], shape[3], shape[1], shape[2])):
+        return ". It looks channels-last: pass array.transpose(0, 3, 1, 2)"
+    return ""

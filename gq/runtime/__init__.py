@@ -1,0 +1,1 @@
+"""From a graph to kernel launches: lowering, memory planning and the engine."""
