@@ -52,4 +52,24 @@ void require_constant(const void* global, int bytes);
 void require_global(const void* global);
 void wait_for_previous_launch();
 
+void mbarrier_init(u64* barrier, int arrivals);
+void mbarrier_arrive(u64* barrier, u32 expected_bytes);
+void mbarrier_wait(u64* barrier, u32 parity);
+void fence_proxy_async();
+
+struct Coordinates {
+  i32 start[4];
+  u16 tap[2];
+};
+void tma_load(void* shared, const void* map, u64* barrier, Coordinates at, int rank, bool im2col);
+void tma_store(const void* shared, const void* map, Coordinates at, int rank);
+void tma_store_commit();
+void tma_store_wait(int pending);
+
+void warpgroup_meet(const char* instruction);
+void wgmma_fence();
+void wgmma(i32* sums, int columns, u64 a, u64 b, bool accumulate, Signs signs);
+void wgmma_commit();
+void wgmma_wait(int pending);
+
 }  // namespace emulator

@@ -7,7 +7,9 @@
 #include "async_copy.h"
 #include "barriers.h"
 #include "hooks.h"
+#include "tma.h"
 #include "warp.h"
+#include "wgmma.h"
 
 namespace emulator {
 
@@ -32,6 +34,9 @@ namespace {
 
 [[noreturn]] void run_thread() {
   block.request->kernel->call(block.request->arguments);
+  require_stores_finished();
+  require_wgmma_finished();
+  if (block.live_threads == 1) require_loads_awaited();
   self().waits_for = nullptr;
   --block.live_threads;
   open_block_barrier();
@@ -61,6 +66,9 @@ void run_block(char* stacks) {
   start_ordering();
   reset_barriers();
   reset_copies();
+  reset_mbarriers();
+  reset_stores();
+  reset_wgmma();
   std::fill_n(block.warps, block.warp_count, Warp{});
   for (u32 i = 0; i < block.thread_count; ++i) start_thread(i, stacks);
   block.live_threads = block.thread_count;

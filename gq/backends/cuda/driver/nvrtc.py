@@ -27,11 +27,11 @@ _LOST_PERFORMANCE = re.compile(r"^.*\bC75\d\d\b.*$", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Cubin:
-    """Machine code for one architecture, and what the compiler said."""
+    """Machine code for one architecture, what the compiler said, and the kernel's PTX heading."""
 
     image: bytes = field(repr=False)
     log: str
-    entry: str
+    heading: str
 
 
 def target(arch: int) -> str:
@@ -53,14 +53,14 @@ def compile_cubins(sources: Iterable[Source], arch: int) -> list[Cubin]:
 
 def compile_cubin(source: Source, arch: int) -> Cubin:
     """Compile one kernel, or fetch it from the cache."""
-    key = cache.key(version(), _OPTIONS, target(arch), fingerprint(source.text))
-    entry = cache.fetch("cubins", key, lambda: _compile(source, arch))
-    log, _, image = entry.partition(b"\0")
-    return Cubin(image, log.decode(), source.entry)
+    key = cache.key(version(), _OPTIONS, target(arch), source.entry, fingerprint(source.text))
+    stored = cache.fetch("cubins", key, lambda: _compile(source, arch))
+    log, heading, image = stored.split(b"\0", 2)
+    return Cubin(image, log.decode(), heading.decode())
 
 
 def _compile(source: Source, arch: int) -> bytes:
-    """The log and the cubin, with a zero byte between."""
+    """The log, the heading and the machine code, with zero bytes between."""
     nvrtc = _nvrtc()
     options = [*_OPTIONS, f"--gpu-architecture={target(arch)}", f"-I{cuda_kernels.DIRECTORY}"]
     name = f"{source.entry}.cu".encode()
@@ -74,9 +74,18 @@ def _compile(source: Source, arch: int) -> bytes:
             raise KernelError(f"{source.entry} does not compile for {target(arch)}:\n{text[:4000]}")
         if note := _LOST_PERFORMANCE.search(text):
             raise KernelError(f"{source.entry} compiles badly for {target(arch)}: {note[0]}")
-        return text.encode() + b"\0" + _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        ptx = _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+        image = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return b"\0".join([text.encode(), _heading(ptx, source.entry), image])
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _heading(ptx: bytes, entry: str) -> bytes:
+    match = re.search(rb"\.entry " + re.escape(entry.encode()) + rb"\([^{]*", ptx)
+    if match is None:
+        raise KernelError(f'the source defines no extern "C" kernel named {entry}')
+    return match[0]
 
 
 def _read(program: Any, get_size: Any, get_content: Any) -> bytes:

@@ -44,6 +44,12 @@ class TensorMap:
     swizzle: int  # width in bytes of the shared-memory pattern: 0, 32, 64 or 128
     transfer: Tiles | Windows
 
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        axes = zip(self.shape, (1, *self.strides), strict=True)
+        return 1 + sum((size - 1) * stride for size, stride in axes)
+
     def violation(self) -> str | None:
         """The first rule of the driver's encoders that this map breaks."""
         rules = self._tensor_rules() | self._transfer_rules()
@@ -52,7 +58,6 @@ class TensorMap:
     def _tensor_rules(self) -> dict[str, bool]:
         steps = (1, *self.strides)
         extents = [size * step for size, step in zip(self.shape, steps, strict=True)]
-        last = sum(extents) - sum(steps)
         return {
             "rank is 1 to 5": 1 <= len(self.shape) <= 5,
             "sizes are 1 to 2^32 - 1": all(0 < size < 2**32 for size in self.shape),
@@ -63,7 +68,7 @@ class TensorMap:
             "each stride spans the axis inside it": all(
                 stride >= extent for stride, extent in zip(self.strides, extents, strict=False)
             ),
-            "the tensor lies inside its buffer": last < self.buffer.nbytes,
+            "the tensor lies inside its buffer": self.span <= self.buffer.nbytes,
             "the swizzle is 0, 32, 64 or 128": self.swizzle in (0, 32, 64, 128),
         }
 
