@@ -1,0 +1,175 @@
+"""Matching what the user gave to the model's inputs, and cutting it into samples."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gq.errors import InputError
+from gq.formats.datasets.arrays import StoredArray, split
+from gq.formats.datasets.sources import Item
+from gq.ir import Dim, Shape, TensorType, dims
+from gq.ir.sizes import match_sizes
+from gq.runtime.inputs import conform
+
+Array: TypeAlias = np.ndarray | StoredArray
+Types: TypeAlias = Mapping[str, TensorType]
+_BLOCK_BYTES = 1 << 21
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive samples, on axis 0 of each array.
+
+    Where inputs share no batch axis, a sample `is_call`: it holds the whole of every input.
+    """
+
+    arrays: dict[str, np.ndarray]
+    is_call: bool
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def __getitem__(self, rows: Any) -> "Block":
+        return Block({name: array[rows] for name, array in self.arrays.items()}, self.is_call)
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Equal for blocks that can be joined."""
+        return self.is_call, *(array.shape[1:] for array in self.arrays.values())
+
+
+def batch_axis(types: Types) -> Dim | None:
+    """The size of axis 0, if it can count samples in every input."""
+    if not types or not all(type.rank for type in types.values()):
+        return None
+    first, *others = (type.shape[0] for type in types.values())
+    if isinstance(first, int):
+        return first if first and all(size == first for size in others) else None
+    return first if all(map(dims.name_of, (first, *others))) else None
+
+
+def read_blocks(
+    items: Iterable[Item], types: Types, *, finite: bool, whole: bool = False
+) -> Iterator[Block]:
+    """Checked blocks of a few megabytes. With `whole`, an item that fits the model is one call."""
+    if not types:
+        raise InputError("the model has no inputs, so it takes no data")
+    start = 0
+    for origin, value in items:
+        try:
+            for block in _cut(_by_name(value, types), types, whole):
+                block = _converted(block, types)
+                if finite and (fault := _first_nonfinite(block)):
+                    start += fault[0]
+                    raise InputError(f"input {fault[1]!r} holds NaN or infinity; remove the sample")
+                yield block
+                start += len(block)
+        except InputError as error:
+            raise InputError(f"sample {start}{f' ({origin})' * bool(origin)}: {error}") from None
+
+
+def _by_name(value: Any, types: Types) -> dict[str, Array]:
+    """The model's inputs out of one item, which may hold labels too."""
+    if isinstance(value, tuple | list) and value and isinstance(value[0], Mapping):
+        value = value[0]
+    if isinstance(value, Mapping) and "arr_0" in value and "arr_0" not in types:
+        value = [value[key] for key in map("arr_{}".format, range(len(value))) if key in value]
+    if not isinstance(value, Mapping):
+        in_order = isinstance(value, tuple | list) and value and hasattr(value[0], "shape")
+        arrays = value if in_order else [value]
+        if len(arrays) < len(types):
+            raise InputError(f"the model takes {list(types)}; give a dict with an array for each")
+        value = dict(zip(types, arrays, strict=False))
+    if missing := [name for name in types if name not in value]:
+        raise InputError(
+            f"input {missing[0]!r} is missing: the model takes {list(types)}, "
+            f"and the data has {list(value)}"
+        )
+    return {name: _as_array(name, value[name]) for name in types}
+
+
+def _as_array(name: str, value: Any) -> Array:
+    try:
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+        array = value if isinstance(value, StoredArray) else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {name!r} is not an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"input {name!r} holds {array.dtype}, not numbers. "
+            "Samples of differing sizes go in a list, or in a file each"
+        )
+    return array
+
+
+def _cut(arrays: dict[str, Array], types: Types, whole: bool) -> Iterator[Block]:
+    shapes, is_call = _sample_shapes(arrays, types, whole)
+    sample_bytes = sum(math.prod(shapes[n][1:]) * arrays[n].dtype.itemsize for n in arrays)
+    rows = max(_BLOCK_BYTES // max(sample_bytes, 1), 1)
+    streams = [
+        array.blocks(shapes[name], rows)
+        if isinstance(array, StoredArray)
+        else split(array.reshape(shapes[name]), rows)
+        for name, array in arrays.items()
+    ]
+    for parts in zip(*streams, strict=True):
+        yield Block(dict(zip(arrays, parts, strict=True)), is_call)
+
+
+def _sample_shapes(
+    arrays: dict[str, Array], types: Types, whole: bool
+) -> tuple[dict[str, tuple[int, ...]], bool]:
+    """Each array's shape with the samples on axis 0, and whether a sample is a whole call."""
+    given = {name: array.shape for name, array in arrays.items()}
+    batch = batch_axis(types)
+    if batch is not None and not (whole and _fit(given, types)):
+        shapes = {name: _with_batch_axis(given[name], types[name].shape) for name in given}
+        if len({shape[:1] for shape in shapes.values()}) == 1:
+            free = {n: TensorType(("samples", *t.shape[1:]), t.dtype) for n, t in types.items()}
+            match_sizes(free if isinstance(batch, int) else types, list(shapes.values()))
+            return shapes, False
+        if not _fit(given, types):
+            raise InputError(f"the inputs differ in their number of samples: {given}")
+    stacked = all(len(given[name]) == type.rank + 1 for name, type in types.items())
+    if not stacked or len({shape[0] for shape in given.values()}) > 1:
+        given = {name: (1, *shape) for name, shape in given.items()}
+    match_sizes(types, [shape[1:] for shape in given.values()])
+    return given, True
+
+
+def _fit(shapes: dict[str, tuple[int, ...]], types: Types) -> bool:
+    try:
+        match_sizes(types, list(shapes.values()))
+    except InputError:
+        return False
+    return True
+
+
+def _with_batch_axis(shape: tuple[int, ...], declared: Shape) -> tuple[int, ...]:
+    """A lone sample gains the batch axis, and a stack of batches loses its outer one."""
+    sample = declared[1:]
+    outer = len(shape) - len(sample)
+    if 0 <= outer <= 2 and all(map(dims.may_equal, shape[outer:], sample)):
+        return (math.prod(shape[:outer]), *shape[outer:])
+    return shape
+
+
+def _converted(block: Block, types: Types) -> Block:
+    arrays = {
+        name: conform(name, a, np.dtype(types[name].dtype)) for name, a in block.arrays.items()
+    }
+    return Block(arrays, block.is_call)
+
+
+def _first_nonfinite(block: Block) -> tuple[int, str] | None:
+    """The row and the input of the first NaN or infinity."""
+    faults = [
+        (int(np.argwhere(~np.isfinite(array))[0, 0]), name)
+        for name, array in block.arrays.items()
+        if not np.isfinite(array).all()
+    ]
+    return min(faults, default=None)
