@@ -39,6 +39,7 @@ class Op:
 
     name: ClassVar[str]
     kind: ClassVar[Kind] = Kind.OPAQUE
+    foldable: ClassVar[bool] = True  # may a call on constants be replaced by its value?
     registry: ClassVar[dict[str, type[Op]]] = {}
 
     def __init_subclass__(cls) -> None:

@@ -105,6 +105,7 @@ class GlobalVar(Op):
 
     name_hint: str
     ret_type: Type
+    foldable = False
 
     def __init__(self, name_hint: str, ret_type: Type) -> None:
         vars(self).update(name_hint=name_hint, ret_type=ret_type)

@@ -8,6 +8,7 @@ Every buffer has fewer than 2^31 elements, though it may have more bytes than th
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -39,6 +40,13 @@ class Step:
     @property
     def macs(self) -> int:
         return 0
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for steps that differ only in their data, and so are tuned as one."""
+        views = tuple((view.dtype, view.shape, view.strides) for view in self.reads + self.outputs)
+        settings = (getattr(self, name, None) for name in ("geometry", "groups", "reducer"))
+        return (type(self).__name__, self.formula, views, *settings)
 
 
 class MapStep(Step):

@@ -1,0 +1,132 @@
+"""`gq.build`, and the engine that it returns."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gq.backends.devices import open_device
+from gq.errors import DeviceError, InputError
+from gq.ir import Expr, Function, IRModule, TensorType
+from gq.passes.pipelines import prepare
+from gq.runtime.backend import Launch, Plan
+from gq.runtime.executor import Executor
+from gq.runtime.inputs import check_names, conform, conform_on_device
+
+
+def build(
+    model: IRModule | Function | Expr,
+    device: str = "auto",
+    threads: int | None = None,
+    params: Mapping[str, Any] | None = None,
+) -> "Engine":
+    """Make an int8 or float model ready to run.
+
+    `device` is "auto", "cuda", "cuda:N", "cpu", "reference" or "emulator". `params` binds inputs
+    to constant values by name. Kernels are chosen at the first run with each set of shapes.
+    """
+    return Engine(prepare(IRModule.from_expr(model), params), device, threads)
+
+
+class Engine:
+    """A model on a device. Calls from several threads take turns, and each returns new arrays."""
+
+    def __init__(self, module: IRModule, device: str, threads: int | None) -> None:
+        self.module = module
+        self._request = device, threads
+        self._backend = open_device(device, threads)
+        self.device = self._backend.name if self._backend else "reference"
+        self.inputs: dict[str, TensorType] = module.main.input_types
+        self.output_names = module.main.output_names
+        self._dtypes = [np.dtype(type.dtype) for type in self.inputs.values()]
+        self._executor = Executor(module.main, self._backend)
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name, in the model's order."""
+        return dict(zip(self.output_names, self._run(self._in_order(inputs)), strict=True))
+
+    def __call__(self, *inputs: Any) -> Any:
+        """One array, or a tuple if the model has several outputs."""
+        if len(inputs) != len(self.inputs):
+            raise InputError(f"the model takes {list(self.inputs)}, but got {len(inputs)} arrays")
+        outputs = self._run(inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def launches(self, inputs: Mapping[str, Any] | None = None) -> list[Launch]:
+        """The kernel calls of one forward pass over `inputs`, or over one sample of zeros."""
+        with self._lock:
+            return [launch for plan, _ in self._plans(inputs) for launch in plan.launches]
+
+    def get_source(self, inputs: Mapping[str, Any] | None = None) -> str:
+        """The source of every distinct kernel in `launches`."""
+        return "\n\n".join(dict.fromkeys(launch.source for launch in self.launches(inputs)))
+
+    def tasks(self, inputs: Mapping[str, Any] | None = None) -> list[Launch]:
+        """One launch for each distinct tunable kernel: layers of one form and size share it."""
+        distinct: dict[object, Launch] = {}
+        for launch in self.launches(inputs):
+            if any(step.macs for step in launch.steps):
+                distinct.setdefault(tuple(step.signature for step in launch.steps), launch)
+        return list(distinct.values())
+
+    def time(self, inputs: Mapping[str, Any], repeats: int) -> list[float]:
+        """The seconds of each of `repeats` forward passes, without transfers to the device."""
+        with self._lock:
+            stages = [plan.time(arrays, repeats) for plan, arrays in self._plans(inputs)]
+        return [sum(seconds) for seconds in zip(*stages, strict=True)]
+
+    def profile(self, inputs: Mapping[str, Any], repeats: int) -> list[tuple[Launch, float]]:
+        """Each launch with its median seconds."""
+        with self._lock:
+            return [
+                timed
+                for plan, arrays in self._plans(inputs)
+                for timed in zip(plan.launches, plan.profile(arrays, repeats), strict=True)
+            ]
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        if os.getpid() != self._process:
+            # Another thread may have been in the middle of a run when this process was forked.
+            self._lock, self._process = threading.Lock(), os.getpid()
+            self._executor.forget_plans()
+        arrays = self._conform(inputs)
+        with self._lock:
+            try:
+                return self._executor.run(arrays)
+            except MemoryError as error:
+                raise DeviceError(f"out of memory ({error}); run a smaller batch") from None
+
+    def _plans(self, inputs: Mapping[str, Any] | None) -> list[tuple[Plan, list[Any]]]:
+        if inputs is None:
+            inputs = {name: _one_sample(type) for name, type in self.inputs.items()}
+        return self._executor.plans(self._conform(self._in_order(inputs)))
+
+    def _in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"pass a dict with the inputs {list(self.inputs)}, or call the engine")
+        if inputs.keys() != self.inputs.keys():
+            check_names(inputs, self.inputs)
+        return [inputs[name] for name in self.inputs]
+
+    def _conform(self, inputs: Sequence[Any]) -> list[Any]:
+        return [
+            array
+            if type(array) is np.ndarray and array.dtype is dtype and array.flags.carray
+            else self._convert(name, array, dtype)
+            for name, array, dtype in zip(self.inputs, inputs, self._dtypes, strict=True)
+        ]
+
+    def _convert(self, name: str, value: Any, dtype: np.dtype) -> Any:
+        if self._backend and hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            value = self._backend.adopt(value)
+            if not isinstance(value, np.ndarray):
+                return conform_on_device(name, value, dtype)
+        return conform(name, value, dtype)
+
+
+def _one_sample(type: TensorType) -> np.ndarray:
+    return np.zeros([size if isinstance(size, int) else 1 for size in type.shape], type.dtype)
