@@ -1,14 +1,17 @@
 """Giving named dimensions their sizes."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gq.errors import InputError
+from gq.errors import InputError, LimitError
 from gq.ir import dims
 from gq.ir.expr import Call, Expr, Op, Var
 from gq.ir.traversal import rebuild
 from gq.ir.types import TensorType
+
+MAX_ELEMENTS = 2**31 - 1  # kernels index with int32
 
 
 def match_sizes(
@@ -50,12 +53,22 @@ def specialize(
 
     def visit(node: Expr, args: list[Expr]) -> Expr:
         if isinstance(node, Var):
-            return fixed[node]
+            return _within_limit(fixed[node])
         if isinstance(node, Call) and is_symbolic(node.op):
-            return Call(resolve_op(node.op, sizes), args, node.name)
-        return node.with_args(args)
+            return _within_limit(Call(resolve_op(node.op, sizes), args, node.name))
+        return _within_limit(node.with_args(args))
 
     return list(fixed.values()), rebuild(body, visit)
+
+
+def _within_limit(node: Expr) -> Expr:
+    type = node.checked_type
+    if isinstance(type, TensorType) and math.prod(type.concrete_shape) > MAX_ELEMENTS:
+        raise LimitError(
+            f"{node!r} is past the limit of {MAX_ELEMENTS:,} elements in a tensor; "
+            "run a smaller batch"
+        )
+    return node
 
 
 def _is_symbolic(value: object) -> bool:

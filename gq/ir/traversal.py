@@ -1,6 +1,5 @@
 """Walking and rebuilding graphs. Nothing here recurses, so depth is no limit."""
 
-from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 
 from gq.errors import GraphError
@@ -71,18 +70,16 @@ def rewrite(root: Expr, *rules: Rule) -> Expr:
     """
     settled: dict[Expr, Expr] = {}
     replaced_by: dict[Expr, Expr] = {}
-    rounds: Counter[Expr] = Counter()
-    stack = [(root, "", root)]
+    stack = [(root, "", 0)]
     while stack:
-        node, name, origin = stack[-1]
+        node, name, depth = stack[-1]
         if node in replaced_by:
             settled[node] = settled[replaced_by.pop(node)]
         if node in settled:
             stack.pop()
             continue
         if waiting := [arg for arg in reversed(node.args) if arg not in settled]:
-            # Operands of an original node are originals, and start their own count.
-            stack.extend((arg, name, arg if node is origin else origin) for arg in waiting)
+            stack.extend((arg, name, depth) for arg in waiting)
             continue
         current = node.with_args([settled[arg] for arg in node.args])
         replacement = None
@@ -92,11 +89,10 @@ def rewrite(root: Expr, *rules: Rule) -> Expr:
         if replacement is None:
             settled[node] = settled[current] = current
             continue
-        rounds[origin] += 1
-        if rounds[origin] > _MAX_REWRITES_OF_A_NODE or replacement is node:
+        if depth > _MAX_REWRITES_OF_A_NODE or replacement is node:
             raise GraphError(f"rewriting {current!r} never settles")
         replaced_by[node] = replacement
-        stack.append((replacement, current.name, origin))
+        stack.append((replacement, current.name, depth + 1))
     return settled[root]
 
 

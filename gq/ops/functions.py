@@ -1,7 +1,7 @@
 """Activations and transcendental functions, composed from the scalar primitives.
 
 No library function is called, so every backend gives the same bits. The polynomials are minimax
-fits. They reach float32 accuracy, on float64 too; the `fast` forms reach 2e-4.
+fits. They reach float32 accuracy, on float64 too; the `fast` forms reach 4e-4.
 """
 
 import math

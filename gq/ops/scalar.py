@@ -5,7 +5,7 @@ subnormals and without contraction; only the payload of a NaN is left open.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class _Uniform(Primitive):
         require(operands[0].dtype in self.accepts, f"it is not defined for {operands[0].dtype}")
         return common_type(*operands)
 
-    def reference(self, *operands: np.ndarray) -> np.ndarray:
+    def reference(self, *operands: Any, **_: Any) -> np.ndarray:
         return self.ufunc(*operands)
 
 

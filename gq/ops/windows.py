@@ -1,7 +1,7 @@
 """The geometry that convolutions and pools share."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,15 +54,14 @@ class Window:
         """What each position of the window sees of channels-first `x`, in row-major order."""
         shape = self.output_shape(x.shape[2:])
         if any(self.padding):
-            widths = zip(self.before, x.shape[2:], self.after, strict=True)
-            edges = [(low, low + n, low + n + high) for low, n, high in widths]
-            padded = np.empty(x.shape[:2] + tuple(end for _, _, end in edges), x.dtype)
-            padded[...] = np.reshape(fill, (-1,) + (1,) * len(edges))
-            padded[(..., *(slice(low, high) for low, high, _ in edges))] = x
+            widths = list(zip(self.before, x.shape[2:], self.after, strict=True))
+            padded = np.empty(x.shape[:2] + tuple(map(sum, widths)), x.dtype)
+            padded[...] = np.reshape(fill, (-1,) + (1,) * len(widths))
+            padded[_spatial(slice(low, low + n) for low, n, _ in widths)] = x
             x = padded
         for starts in self._starts():
-            onward = x[(..., *map(slice, starts, [None] * len(shape), self.strides))]
-            yield onward[(..., *map(slice, shape))]
+            onward = x[_spatial(map(slice, starts, [None] * len(shape), self.strides))]
+            yield onward[_spatial(map(slice, shape))]
 
     def tap_nodes(self, padded: Expr, shape: Shape) -> Iterator[Expr]:
         """`taps`, as views of a node that is already padded."""
@@ -74,6 +73,10 @@ class Window:
 
     def _starts(self) -> Iterator[tuple[int, ...]]:
         return itertools.product(*map(range, [0] * len(self.size), self.reach, self.dilation))
+
+
+def _spatial(slices: Iterable[slice]) -> tuple[slice, ...]:
+    return (slice(None), slice(None), *slices)
 
 
 def same_padding(spatial: Shape, reach: Sequence[int], strides: Sequence[int]) -> Shape:

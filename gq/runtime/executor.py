@@ -70,7 +70,7 @@ class Executor:
     def plans(self, inputs: Sequence[Any]) -> list[tuple[Plan, list[Any]]]:
         """Each stage's plan for `inputs`, with the arrays that it would be given."""
         sizes = dict(self.sizes(tuple(array.shape for array in inputs)))
-        values = dict(zip(self.function.params, inputs, strict=True))
+        values: dict[Any, Any] = dict(zip(self.function.params, inputs, strict=True))
         if len(self._stages) > 1:
             values = self._run_stages(inputs, sizes)
         return [

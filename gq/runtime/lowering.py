@@ -7,9 +7,18 @@ from typing import Any
 import numpy as np
 
 from gq import ops
-from gq.errors import LimitError
-from gq.ir import Call, Constant, Expr, Function, Kind, Tuple, find_users, flatten, post_order
-from gq.ir import rewrite as rewrite_graph
+from gq.ir import (
+    Call,
+    Constant,
+    Expr,
+    Function,
+    Kind,
+    Tuple,
+    find_users,
+    flatten,
+    post_order,
+    rewrite,
+)
 from gq.ir.evaluation import evaluate_node
 from gq.ir.sizes import specialize
 from gq.passes.expansion import expand_to_primitives
@@ -30,8 +39,6 @@ from gq.runtime.program import (
 from gq.runtime.storage import Order, apply_view, channels_last, choose_storage, order_of
 from gq.runtime.views import Buffer, View, dense_strides, merged_shape
 
-MAX_ELEMENTS = 2**31 - 1
-
 
 def lower(function: Function, sizes: Mapping[str, int] | None = None) -> Program:
     """The program for any function without host operators."""
@@ -41,22 +48,13 @@ def lower(function: Function, sizes: Mapping[str, int] | None = None) -> Program
 def lower_primitives(function: Function, sizes: Mapping[str, int]) -> Program:
     """`lower` for a function that is already expanded, which an engine does once for all sizes."""
     params, body = specialize(function.params, Tuple(function.outputs), sizes)
-    body = rewrite_graph(body, _refuse_huge, fold_call, _fold_empty)
+    body = rewrite(body, fold_call, _fold_empty)
     inputs = {param: View.allocate(param.dtype, param.type.concrete_shape) for param in params}
     lowering = _Lowering(body, inputs)
     for group in find_groups(body):
         lowering.add(group)
     outputs = lowering.deliver(flatten(body))
     return Program(tuple(inputs.values()), tuple(lowering.steps), outputs)
-
-
-def _refuse_huge(node: Call) -> None:
-    for tensor in (node, *node.args):
-        if math.prod(tensor.type.concrete_shape) > MAX_ELEMENTS:
-            raise LimitError(
-                f"{tensor.name or node.op.label!r} would be {tensor.type}, past the limit of "
-                f"{MAX_ELEMENTS:,} elements in a tensor; run a smaller batch"
-            )
 
 
 def _fold_empty(node: Call) -> Expr | None:
@@ -166,8 +164,8 @@ class _Lowering:
         for output in group.outputs:
             self.views[output] = View.allocate(output.dtype, node.type.concrete_shape, order)
         outputs = _as(shape, [self.views[output].transpose(order) for output in group.outputs])
-        parts = self._parts(body, inputs, outputs) | {"image": image}
-        parts["geometry"] = _geometry(node, shape[1])
+        parts = self._parts(body, inputs, outputs)
+        parts.update(image=image, geometry=_geometry(node, shape[1]))
         if isinstance(node.op, ops.Pool):
             self.steps.append(PoolStep(**parts, reducer=node.op.reducer))
             return
