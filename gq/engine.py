@@ -3,17 +3,21 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from gq.backends.devices import open_device
 from gq.errors import DeviceError, InputError
+from gq.formats.pixels import on_pixels, pixel_layout
 from gq.ir import Expr, Function, IRModule, TensorType
 from gq.passes.pipelines import prepare
 from gq.runtime.backend import Launch, Plan
 from gq.runtime.executor import Executor
-from gq.runtime.inputs import check_names, conform, conform_on_device
+from gq.runtime.inputs import check_names, conform
+
+_PIXELS = np.dtype(np.uint8)
 
 
 def build(
@@ -31,7 +35,10 @@ def build(
 
 
 class Engine:
-    """A model on a device. Calls from several threads take turns, and each returns new arrays."""
+    """A model on a device. Calls from several threads take turns, and each returns new arrays.
+
+    A model that stores an image normalisation also takes uint8 RGB pixels, NCHW or NHWC.
+    """
 
     def __init__(self, module: IRModule, device: str, threads: int | None) -> None:
         self.module = module
@@ -41,7 +48,9 @@ class Engine:
         self.inputs: dict[str, TensorType] = module.main.input_types
         self.output_names = module.main.output_names
         self._dtypes = [np.dtype(type.dtype) for type in self.inputs.values()]
+        self._normalises = "images" in module.attrs and self._dtypes[0].kind == "f"
         self._executor = Executor(module.main, self._backend)
+        self._pixel_executors: dict[tuple[int, ...], Executor] = {}
         self._lock = threading.Lock()
         self._process = os.getpid()
 
@@ -58,7 +67,7 @@ class Engine:
 
     def launches(self, inputs: Mapping[str, Any] | None = None) -> list[Launch]:
         """The kernel calls of one forward pass over `inputs`, or over one sample of zeros."""
-        with self._lock:
+        with self._turn():
             return [launch for plan, _ in self._plans(inputs) for launch in plan.launches]
 
     def get_source(self, inputs: Mapping[str, Any] | None = None) -> str:
@@ -75,35 +84,47 @@ class Engine:
 
     def time(self, inputs: Mapping[str, Any], repeats: int) -> list[float]:
         """The seconds of each of `repeats` forward passes, without transfers to the device."""
-        with self._lock:
+        with self._turn():
             stages = [plan.time(arrays, repeats) for plan, arrays in self._plans(inputs)]
         return [sum(seconds) for seconds in zip(*stages, strict=True)]
 
     def profile(self, inputs: Mapping[str, Any], repeats: int) -> list[tuple[Launch, float]]:
         """Each launch with its median seconds."""
-        with self._lock:
+        with self._turn():
             return [
                 timed
                 for plan, arrays in self._plans(inputs)
                 for timed in zip(plan.launches, plan.profile(arrays, repeats), strict=True)
             ]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The device is kept as it was asked for, so "auto" chooses anew on another machine.
+        return Engine, (self.module, *self._request)
+
+    def __repr__(self) -> str:
+        return f"<gq.Engine on {self.device}: {self.inputs} -> {list(self.output_names)}>"
+
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        with self._turn():
+            try:
+                executor, arrays = self._route(inputs)
+                return executor.run(arrays)
+            except MemoryError as error:
+                raise DeviceError(f"out of memory ({error}); run a smaller batch") from None
+
+    def _turn(self) -> AbstractContextManager[bool]:
         if os.getpid() != self._process:
             # Another thread may have been in the middle of a run when this process was forked.
             self._lock, self._process = threading.Lock(), os.getpid()
-            self._executor.forget_plans()
-        arrays = self._conform(inputs)
-        with self._lock:
-            try:
-                return self._executor.run(arrays)
-            except MemoryError as error:
-                raise DeviceError(f"out of memory ({error}); run a smaller batch") from None
+            for executor in (self._executor, *self._pixel_executors.values()):
+                executor.forget_plans()
+        return self._lock
 
     def _plans(self, inputs: Mapping[str, Any] | None) -> list[tuple[Plan, list[Any]]]:
         if inputs is None:
             inputs = {name: _one_sample(type) for name, type in self.inputs.items()}
-        return self._executor.plans(self._conform(self._in_order(inputs)))
+        executor, arrays = self._route(self._in_order(inputs))
+        return executor.plans(arrays)
 
     def _in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
         if not isinstance(inputs, Mapping):
@@ -112,20 +133,22 @@ class Engine:
             check_names(inputs, self.inputs)
         return [inputs[name] for name in self.inputs]
 
-    def _conform(self, inputs: Sequence[Any]) -> list[Any]:
-        return [
-            array
-            if type(array) is np.ndarray and array.dtype is dtype and array.flags.carray
-            else self._convert(name, array, dtype)
-            for name, array, dtype in zip(self.inputs, inputs, self._dtypes, strict=True)
-        ]
+    def _route(self, inputs: Sequence[Any]) -> tuple[Executor, list[Any]]:
+        """The executor for `inputs`, and them as it takes them."""
+        arrays = [value if type(value) is np.ndarray else self._adopt(value) for value in inputs]
+        executor, dtypes = self._executor, self._dtypes
+        if self._normalises and getattr(arrays[0], "dtype", None) == _PIXELS:
+            axes = pixel_layout(self.module, arrays[0].shape)
+            if axes not in self._pixel_executors:
+                self._pixel_executors[axes] = Executor(on_pixels(self.module, axes), self._backend)
+            executor, dtypes = self._pixel_executors[axes], [_PIXELS]
+        return executor, list(map(conform, self.inputs, arrays, dtypes))
 
-    def _convert(self, name: str, value: Any, dtype: np.dtype) -> Any:
-        if self._backend and hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            value = self._backend.adopt(value)
-            if not isinstance(value, np.ndarray):
-                return conform_on_device(name, value, dtype)
-        return conform(name, value, dtype)
+    def _adopt(self, value: Any) -> Any:
+        if hasattr(value, "detach"):  # PyTorch exports no tensor that tracks gradients
+            value = value.detach()
+        is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        return self._backend.adopt(value) if self._backend and is_foreign else value
 
 
 def _one_sample(type: TensorType) -> np.ndarray:

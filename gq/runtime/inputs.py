@@ -15,23 +15,23 @@ def check_names(given: Mapping[str, Any], expected: Collection[str]) -> None:
         raise InputError(f"{'; '.join(missing + unknown)}: the model takes {list(expected)}")
 
 
-def conform(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
-    """A C-contiguous array of `dtype`. Floats may round; any other change of value is refused."""
+def conform(name: str, value: Any, dtype: np.dtype) -> Any:
+    """A C-contiguous array of `dtype`. Floats may round; any other change of value is refused.
+
+    A CuPy array stays on its card.
+    """
+    if type(value) is np.ndarray and value.dtype is dtype and value.flags.carray:
+        return value
+    on_card = hasattr(value, "__cuda_array_interface__")
     try:
-        array = np.asarray(value)
+        array = value if on_card else np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"input {name!r} is not an array: {error}") from None
     if array.dtype != dtype:
         _check_conversion(name, array, dtype, typed=hasattr(value, "dtype"))
     with np.errstate(over="ignore"):
-        return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
-
-
-def conform_on_device(name: str, array: Any, dtype: np.dtype) -> Any:
-    """`conform` for a CuPy array, which stays where it is."""
-    if array.dtype != dtype:
-        _check_conversion(name, array, dtype, typed=True)
-    return array.astype(dtype, order="C", copy=False)
+        array = array.astype(dtype, order="C", copy=False)
+    return array if on_card or array.flags.aligned else array.copy()
 
 
 def _check_conversion(name: str, array: Any, dtype: np.dtype, typed: bool) -> None:

@@ -2,9 +2,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import gq
 from gq import ops
+from gq.formats.datasets.images import read_image
 from gq.ir import Function, Op, TensorType, Tuple
 from tests.support import var
 
@@ -101,3 +103,14 @@ def test_a_tensor_past_the_limit_is_refused(device):
     outer = var("a", ("n", 1)) * var("b", (1, "n"))
     with pytest.raises(gq.LimitError, match="smaller batch"):
         gq.build(outer, device)(np.zeros((50_000, 1)), np.zeros((1, 50_000)))
+
+
+@pytest.mark.parametrize("bgr", [False, True])
+def test_uint8_pixels_give_the_bits_of_the_image_file(device, rng, tmp_path, bgr):
+    model = gq.with_normalization(gq.load(var("x", ("n", 3, 4, 5)) * 2), "imagenet", bgr=bgr)
+    pixels = rng.integers(0, 256, (1, 4, 5, 3), "uint8")
+    Image.fromarray(pixels[0]).save(tmp_path / "photo.png")
+    engine = gq.build(model, device)
+    expected = engine(read_image(tmp_path / "photo.png", model))
+    for given in (pixels, pixels.transpose(0, 3, 1, 2)):
+        np.testing.assert_array_equal(engine(given), expected)
