@@ -34,7 +34,7 @@ def load(source: Any, example_inputs: Any = None) -> IRModule:
     if isinstance(source, str | os.PathLike):
         source = Path(source)
         if _is_native(source):
-            return native.read_model(source)
+            return native.from_bytes(source.read_bytes(), str(source))
     elif not hasattr(source, "opset_import"):
         kind = type(source).__name__
         raise FormatError(f"gq loads a path, an onnx.ModelProto or a torch.nn.Module, not {kind}")
@@ -47,7 +47,8 @@ def save(model: IRModule | Function | Expr, path: str | os.PathLike[str]) -> Non
     """Write a .gq file. If that fails, an earlier file at `path` stays whole."""
     if Path(path).suffix.lower() == ".onnx":
         raise FormatError(f"{path} would hold a .gq model; name it .gq, or export it as ONNX")
-    native.write_model(IRModule.from_expr(model), Path(path))
+    with replacing(path) as scratch:
+        scratch.write_bytes(native.to_bytes(IRModule.from_expr(model)))
 
 
 def export(model: Any, path: str | os.PathLike[str]) -> None:

@@ -152,7 +152,7 @@ def test_a_cut_file_is_named(tmp_path, name, writer, kept):
 
 
 def test_inputs_to_run_may_be_empty():
-    [batch] = stream_batches(SAMPLES[:0], MODEL, 4)
+    [batch] = stream_batches(SAMPLES[:0], MODEL, lambda _: 4)
     assert batch.arrays["x"].shape == (0, 3, 4, 5)
 
 

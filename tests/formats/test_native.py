@@ -14,7 +14,7 @@ from gq import ops
 from gq.errors import Error, FormatError, LimitError, UnsupportedError
 from gq.formats import limits
 from gq.formats.models import load, save
-from gq.formats.native import container
+from gq.formats.native import container, from_bytes
 from gq.ir import (
     Constant,
     Function,
@@ -94,7 +94,8 @@ def test_every_cut_and_flipped_bit_is_refused(original, tmp_path):
 
 
 def test_a_newer_version_asks_for_an_upgrade(original, tmp_path):
-    container.write_payload(tmp_path / "new.gq", container.read_payload(original), version=2)
+    payload = container.unseal(original.read_bytes(), "")
+    (tmp_path / "new.gq").write_bytes(container.seal(payload, version=2))
     with pytest.raises(FormatError, match=r"version 2.*upgrade gq"):
         load(tmp_path / "new.gq")
 
@@ -109,9 +110,9 @@ def test_a_newer_version_asks_for_an_upgrade(original, tmp_path):
     ],
 )
 def test_an_edited_graph_is_checked(original, tmp_path, old, new, message):
-    graph, tensors = container.read_container(original)
+    graph, tensors = container.unpack(original.read_bytes(), "")
     edited = json.loads(json.dumps(graph).replace(old, new))
-    container.write_container(tmp_path / "edited.gq", edited, tensors)
+    (tmp_path / "edited.gq").write_bytes(container.pack(edited, tensors))
     with pytest.raises(FormatError, match=message):
         load(tmp_path / "edited.gq")
 
@@ -124,9 +125,9 @@ def slots(tree):
             yield from slots(tree[key])
 
 
-def loads_or_is_refused(path):
+def loads_or_is_refused(content):
     try:
-        return bool(load(path).astext() or True)
+        return isinstance(from_bytes(content), IRModule)
     except Error as error:
         return "\n" not in str(error)
 
@@ -134,24 +135,22 @@ def loads_or_is_refused(path):
 @settings(max_examples=300)
 @given(st.randoms(use_true_random=False))
 def test_fuzzed_graphs_with_a_good_checksum_never_crash(original, random):
-    graph, tensors = container.read_container(original)
+    graph, tensors = container.unpack(original.read_bytes(), "")
     places = list(slots(graph))
     donor, donated = random.choice(places)
     values = [None, -1, 0, 3, 2**70, 0.5, "", "x", [], {}, copy.deepcopy(donor[donated])]
     tree, key = random.choice(places)
     tree[key] = random.choice(values)
-    container.write_container(original.with_name("fuzzed.gq"), graph, tensors)
-    assert loads_or_is_refused(original.with_name("fuzzed.gq"))
+    assert loads_or_is_refused(container.pack(graph, tensors))
 
 
 @settings(max_examples=100)
 @given(st.data())
 def test_fuzzed_bytes_with_a_good_checksum_never_crash(original, data):
-    payload = bytearray(container.read_payload(original))
+    payload = bytearray(container.unseal(original.read_bytes(), ""))
     start = data.draw(st.integers(0, len(payload)))
     payload[start : start + data.draw(st.integers(0, 4))] = data.draw(st.binary(max_size=4))
-    container.write_payload(original.with_name("fuzzed.gq"), payload)
-    assert loads_or_is_refused(original.with_name("fuzzed.gq"))
+    assert loads_or_is_refused(container.seal(payload))
 
 
 def test_files_of_other_kinds_are_named(tmp_path):

@@ -1,20 +1,26 @@
 """Batches whose boundaries do not depend on how the user grouped the samples."""
 
 import itertools
+import os
 import tempfile
 import weakref
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from gq.errors import FormatError, InputError
-from gq.formats.datasets.samples import Block, Types, batch_axis, read_blocks
-from gq.formats.datasets.sources import is_stable, read_items
+from gq.errors import Error, FormatError, InputError
+from gq.formats.datasets.images import IMAGE_SUFFIXES
+from gq.formats.datasets.samples import Block, Types, batch_axis, count_in, read_blocks
+from gq.formats.datasets.sources import is_stable, list_files, read_items
 from gq.ir import IRModule
 from gq.ir.sizes import match_sizes
+
+# The batch size for samples of the given shapes.
+Sizer: TypeAlias = Callable[[Sequence[tuple[int, ...]]], int]
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,8 @@ class Dataset:
 
     def batches(self, size: int = 8, samples: Container[int] | None = None) -> Iterator[Batch]:
         """Up to `size` samples of one shape at a time, of all or only those numbered `samples`."""
-        blocks = self._blocks()
-        return _batches(blocks if samples is None else _chosen(blocks, samples), self._types, size)
+        blocks = self._blocks() if samples is None else _chosen(self._blocks(), samples)
+        return _batches(blocks, self._types, lambda _: size)
 
     def __enter__(self) -> Self:
         return self
@@ -69,7 +75,9 @@ class Dataset:
         return _never_empty(read_blocks(items, self._types, finite=True))
 
 
-def stream_batches(source: Any, model: IRModule, size: int, whole: bool = False) -> Iterator[Batch]:
+def stream_batches(
+    source: Any, model: IRModule, size: Sizer, whole: bool = False
+) -> Iterator[Batch]:
     """One pass over inputs to run, which may be empty or hold NaN.
 
     With `whole`, arrays that fit the model as they are make one batch.
@@ -77,6 +85,19 @@ def stream_batches(source: Any, model: IRModule, size: int, whole: bool = False)
     types = model.main.input_types
     blocks = read_blocks(read_items(source, model), types, finite=False, whole=whole)
     return _batches(blocks, types, size)
+
+
+def count_samples(source: Any, model: IRModule) -> int | None:
+    """How many samples lie at a path, without reading them; None if that cannot be told."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    try:
+        files = list_files(Path(source), model)
+        if files[0].suffix.lower() in IMAGE_SUFFIXES:
+            return len(files)
+        return sum(count_in(item, model.main.input_types) for item in read_items(files, model))
+    except Error:
+        return None  # reading the samples reports it, and says at which one
 
 
 class _Spill:
@@ -128,11 +149,11 @@ def _chosen(blocks: Iterable[Block], samples: Container[int]) -> Iterator[Block]
         start += len(block)
 
 
-def _batches(blocks: Iterable[Block], types: Types, size: int) -> Iterator[Batch]:
+def _batches(blocks: Iterable[Block], types: Types, size: Sizer) -> Iterator[Batch]:
     declared = batch_axis(types)
     fixed = declared if isinstance(declared, int) else 0
-    for (is_call, *_), alike in itertools.groupby(blocks, lambda block: block.form):
-        for block in _regrouped(alike, 1 if is_call else fixed or size):
+    for (is_call, shapes), alike in itertools.groupby(blocks, lambda block: block.form):
+        for block in _regrouped(alike, 1 if is_call else fixed or size(shapes)):
             count = len(block)
             filler = fixed - count if fixed and not is_call else 0
             if not count and (is_call or fixed):

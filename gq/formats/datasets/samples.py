@@ -36,9 +36,9 @@ class Block:
         return Block({name: array[rows] for name, array in self.arrays.items()}, self.is_call)
 
     @property
-    def form(self) -> tuple[object, ...]:
+    def form(self) -> tuple[bool, list[tuple[int, ...]]]:
         """Equal for blocks that can be joined."""
-        return self.is_call, *(array.shape[1:] for array in self.arrays.values())
+        return self.is_call, [array.shape[1:] for array in self.arrays.values()]
 
 
 def batch_axis(types: Types) -> Dim | None:
@@ -69,6 +69,12 @@ def read_blocks(
                 start += len(block)
         except InputError as error:
             raise InputError(f"sample {start}{f' ({origin})' * bool(origin)}: {error}") from None
+
+
+def count_in(item: Item, types: Types) -> int:
+    """The samples in `item`, from its shapes alone."""
+    shapes, _ = _sample_shapes(_by_name(item.value, types), types, whole=False)
+    return max((shape[0] for shape in shapes.values()), default=0)
 
 
 def _by_name(value: Any, types: Types) -> dict[str, Array]:

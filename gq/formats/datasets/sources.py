@@ -42,7 +42,14 @@ def read_items(source: Any, model: IRModule) -> Iterator[Item]:
 
 
 def list_files(folder: Path, model: IRModule) -> list[Path]:
-    """The samples under `folder`, sorted by path, without hidden and stray files."""
+    """The samples under `folder`, sorted by path, without hidden and stray files.
+
+    A file stands for itself, and so does a folder with an .npy named after each input.
+    """
+    if not folder.exists():
+        raise FormatError(f"there is no file or folder {folder}")
+    if not folder.is_dir() or _is_one_file_per_input(folder, model):
+        return [folder]
     files = sorted(
         path
         for path in folder.rglob("*")
@@ -61,19 +68,18 @@ def _is_one_item(source: Any) -> bool:
     return isinstance(source, Mapping) or hasattr(source, "__array__")
 
 
+def _is_one_file_per_input(path: Path, model: IRModule) -> bool:
+    names = model.main.input_types
+    return len(names) > 1 and {f"{name}.npy" for name in names} <= {f.name for f in path.iterdir()}
+
+
 def _read_path(path: Path, model: IRModule) -> Iterator[Item]:
-    if not path.exists():
-        raise FormatError(f"there is no file or folder {path}")
-    if not path.is_dir():
-        yield from _read_file(path, model)
-        return
-    by_input = {name: path / f"{name}.npy" for name in model.main.input_types}
-    files = list_files(path, model)
-    if set(by_input.values()) <= set(files) and len(by_input) > 1:
-        yield Item(str(path), {name: open_npy(file) for name, file in by_input.items()})
-        return
-    for file in files:
-        yield from _read_file(file, model)
+    for part in list_files(path, model):
+        if part.is_dir():
+            names = model.main.input_types
+            yield Item(str(part), {name: open_npy(part / f"{name}.npy") for name in names})
+        else:
+            yield from _read_file(part, model)
 
 
 def _read_file(path: Path, model: IRModule) -> Iterator[Item]:

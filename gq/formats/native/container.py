@@ -4,13 +4,11 @@ import json
 import struct
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gq.errors import FormatError
-from gq.files import replacing
 from gq.ir.types import DTYPES
 
 MAGIC = b"\x89GQ\r\n\x1a\n\x00"
@@ -25,22 +23,20 @@ _DTYPES = {
 }
 
 
-def write_container(path: Path, graph: Any, tensors: Mapping[str, np.ndarray]) -> None:
+def pack(graph: Any, tensors: Mapping[str, np.ndarray]) -> bytes:
     import safetensors.numpy
 
     text = json.dumps(graph, separators=(",", ":"))
-    write_payload(path, safetensors.numpy.save(dict(tensors), {"graph": text}))
+    return seal(safetensors.numpy.save(dict(tensors), {"graph": text}))
 
 
-def write_payload(path: Path, payload: bytes, version: int = VERSION) -> None:
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        file.write(_PREAMBLE.pack(MAGIC, _checksum(version, payload), version, len(payload)))
-        file.write(payload)
+def seal(payload: bytes, version: int = VERSION) -> bytes:
+    return _PREAMBLE.pack(MAGIC, _checksum(version, payload), version, len(payload)) + payload
 
 
-def read_container(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
-    """The graph and the tensors, as views of one buffer: safetensors' own reader copies each."""
-    payload = read_payload(path)
+def unpack(content: bytes, origin: str) -> tuple[Any, dict[str, np.ndarray]]:
+    """The graph and the tensors, as views of `content`: safetensors' own reader copies each."""
+    payload = unseal(content, origin)
     start = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(payload)[0]
     header = json.loads(bytes(payload[_HEADER_LENGTH.size : start]))
     graph = json.loads(header.pop("__metadata__")["graph"])
@@ -48,22 +44,22 @@ def read_container(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
     return graph, {name: _tensor(data, **entry) for name, entry in header.items()}
 
 
-def read_payload(path: Path) -> memoryview:
-    content = memoryview(path.read_bytes())
+def unseal(content: bytes, origin: str) -> memoryview:
+    """The payload, once it is known to be whole and of a version that this gq reads."""
     if len(content) < _PREAMBLE.size:
-        raise FormatError(f"{path} is cut short; copy or save it again")
+        raise FormatError(f"{origin} is cut short; copy or save it again")
     _, checksum, version, length = _PREAMBLE.unpack_from(content)
-    payload = content[_PREAMBLE.size :]
+    payload = memoryview(content)[_PREAMBLE.size :]
     if len(payload) != length:
         raise FormatError(
-            f"{path} is cut short or damaged: it has {len(content)} bytes and should have "
+            f"{origin} is cut short or damaged: it has {len(content)} bytes and should have "
             f"{length + _PREAMBLE.size}; copy or save it again"
         )
     if checksum != _checksum(version, payload):
-        raise FormatError(f"{path} is damaged: its checksum is wrong; copy or save it again")
+        raise FormatError(f"{origin} is damaged: its checksum is wrong; copy or save it again")
     if version > VERSION:
         raise FormatError(
-            f"{path} has format version {version}, and this gq reads up to {VERSION}; upgrade gq"
+            f"{origin} has format version {version}, and this gq reads up to {VERSION}; upgrade gq"
         )
     return payload
 

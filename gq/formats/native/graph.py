@@ -2,14 +2,13 @@
 
 import struct
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gq.errors import FormatError, UnsupportedError
 from gq.formats.limits import check_node_count, check_type
-from gq.formats.native.container import read_container, write_container
+from gq.formats.native.container import pack, unpack
 from gq.formats.native.values import Decoder, Encoder, expect
 from gq.ir import (
     Call,
@@ -40,7 +39,8 @@ _MALFORMED = (
 )
 
 
-def write_model(module: IRModule, path: Path) -> None:
+def to_bytes(module: IRModule) -> bytes:
+    """The content of a .gq file, which is the same whenever the module is."""
     numbers = _number_nodes(module.functions.values())
     check_node_count(len(numbers))
     for node in numbers:
@@ -54,13 +54,13 @@ def write_model(module: IRModule, path: Path) -> None:
         }
     except TypeError as error:
         raise UnsupportedError(f"the model cannot be saved: {error}") from None
-    write_container(path, graph, encode.tensors)
+    return pack(graph, encode.tensors)
 
 
-def read_model(path: Path) -> IRModule:
+def from_bytes(content: bytes, origin: str = "the model") -> IRModule:
     """The module in a .gq file. Every type rule runs again, so the graph is well typed."""
     try:
-        graph, tensors = read_container(path)
+        graph, tensors = unpack(content, origin)
         check_node_count(len(graph["nodes"]))
         nodes: dict[int, Any] = {}
         decode = Decoder(nodes, tensors)
@@ -70,9 +70,11 @@ def read_model(path: Path) -> IRModule:
         functions = {name: expect(nodes[n], Function) for name, n in graph["functions"].items()}
         return IRModule(functions, expect(decode(graph["attrs"]), dict))
     except UnsupportedError as error:
-        raise FormatError(f"{path} comes from a newer gq: {error}; upgrade gq") from None
+        raise FormatError(f"{origin} comes from a newer gq: {error}; upgrade gq") from None
     except _MALFORMED as error:
-        raise FormatError(f"{path} is not a valid model ({error!s:.200}); save it again") from None
+        raise FormatError(
+            f"{origin} is not a valid model ({error!s:.200}); save it again"
+        ) from None
 
 
 def _number_nodes(functions: Iterable[Function]) -> dict[Expr | Function, int]:
