@@ -126,11 +126,11 @@ def product(sizes: Iterable[Dim]) -> Dim:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return a if never_negative(b - a) else b if never_negative(a - b) else _unsolved("min", a, b)
+    return a if _at_most(a, b) else b if _at_most(b, a) else _unsolved("min", a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return b if never_negative(b - a) else a if never_negative(a - b) else _unsolved("max", a, b)
+    return b if _at_most(a, b) else a if _at_most(b, a) else _unsolved("max", a, b)
 
 
 def never_negative(size: Dim) -> bool:
@@ -142,6 +142,18 @@ def may_equal(a: Dim, b: Dim) -> bool:
     """False only for sizes that surely differ. The rest is checked when a plan is made."""
     difference = a - b
     return isinstance(difference, SymbolicDim) or difference == 0
+
+
+def _at_most(a: Dim, b: Dim) -> bool:
+    """True if `a <= b` surely holds, as it does for `min(n, 512)` and `n`."""
+    return never_negative(b - a) or b in _operands("min", a) or a in _operands("max", b)
+
+
+def _operands(function: str, size: Dim) -> tuple[Dim, ...]:
+    match size:
+        case SymbolicDim((((Unsolved() as atom,), 1),)) if atom.function == function:
+            return atom.left, atom.right
+    return ()
 
 
 def _terms(size: Dim) -> tuple[tuple[Monomial, int], ...]:
