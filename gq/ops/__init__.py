@@ -2,6 +2,19 @@
 
 from gq.ops.base import Composite
 from gq.ops.convolution import Conv, ConvTranspose
+from gq.ops.copies import pad_from_itself, repeat, repeat_along
+from gq.ops.elementary import (
+    Atan,
+    Cos,
+    FloorMod,
+    HardSigmoid,
+    IsNan,
+    Power,
+    Sin,
+    Softplus,
+    TanhGelu,
+    TruncatedMod,
+)
 from gq.ops.functions import (
     Approximable,
     Clip,
@@ -41,6 +54,7 @@ from gq.ops.movement import (
     window,
 )
 from gq.ops.normalization import BatchNorm, LayerNorm, Softmax
+from gq.ops.ordering import Scan, Scatter, TopK
 from gq.ops.pooling import AvgPool, Pool, with_ceil_mode
 from gq.ops.quantized import Dequantize, Lookup, Quantize, Requantize
 from gq.ops.reduction import ArgReduce, Mean, Reduce, reduce
