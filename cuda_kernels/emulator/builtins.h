@@ -102,6 +102,14 @@ GQ_DEVICE float __fsqrt_rn(float x) { return sqrtf(x); }
 GQ_DEVICE float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 GQ_DEVICE float __int2float_rn(i32 x) { return x; }
 
+GQ_DEVICE i64 __double_as_longlong(double x) { return __builtin_bit_cast(i64, x); }
+GQ_DEVICE double __longlong_as_double(i64 x) { return __builtin_bit_cast(double, x); }
+GQ_DEVICE double fabs(double x) { return __builtin_fabs(x); }
+GQ_DEVICE double sqrt(double x) { return __builtin_sqrt(x); }
+GQ_DEVICE double rint(double x) { return __builtin_rint(x); }
+GQ_DEVICE double floor(double x) { return __builtin_floor(x); }
+GQ_DEVICE double ceil(double x) { return __builtin_ceil(x); }
+
 // On the GPU a NaN loses to a number, and -0 is less than +0.
 GQ_DEVICE float fmaxf(float a, float b) {
   if (a == b) return __int_as_float(__float_as_int(a) & __float_as_int(b));

@@ -22,6 +22,8 @@ _RUNTIME_FLAGS = ("-O2", "-ftree-vectorize", "-fno-semantic-interposition", "-fn
 _KERNEL_FLAGS = (
     *("-O1", "-g1", "-nostdlib", "-fno-exceptions", "-fno-plt", "-fwrapv", "-DGQ_EMULATOR"),
     *("-ffp-contract=off", "-fno-math-errno"),
+    # Kernels reuse the names of generated structs, so libraries must not share their symbols.
+    "-fno-gnu-unique",
     # Every load and store calls the runtime, and a 16-byte vector stays one access.
     *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-fno-tree-sra"),
     "-fsanitize=bounds,integer-divide-by-zero,shift-exponent,float-cast-overflow",

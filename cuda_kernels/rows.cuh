@@ -1,0 +1,164 @@
+// Formulas that fold rows, in the order of `fold_rows`: element i joins lane i % 32, and the lanes
+// then combine by halves.
+//
+// A generated formula makes its passes through a walker, which knows what this thread owns:
+//   each(visit)     calls visit(slot, cursor) for each of its runs
+//   counts(at, e)   whether element e of that run exists
+//   fold(lanes)     combines the lanes of all threads, and leaves the result in every one
+//   home            a cursor for operands that have one value a row; `leads` says who stores those
+#pragma once
+
+#include "launch.cuh"
+#include "operands.cuh"
+#include "reducers.cuh"
+
+constexpr int FOLD_LANES = 32;
+
+// The lanes of one fold that a thread owns.
+template <class Reducer, class T, int N>
+struct Lanes {
+  T totals[N];
+
+  GQ_DEVICE explicit Lanes(T identity) {
+#pragma unroll
+    for (int e = 0; e < N; ++e) totals[e] = identity;
+  }
+
+  GQ_DEVICE void take(int e, T value, bool counts = true) {
+    totals[e] = counts ? Reducer::combine(totals[e], value) : totals[e];
+  }
+
+  GQ_DEVICE T by_halves() {
+#pragma unroll
+    for (int half = N / 2; half > 0; half /= 2) {
+#pragma unroll
+      for (int e = 0; e < N / 2; ++e) {
+        if (e < half) take(e, totals[e + half]);
+      }
+    }
+    return totals[0];
+  }
+};
+
+// 32 / RUN neighbouring threads share a row. With Slots > 0 the row has at most that many groups
+// of 32 elements, and stays in registers; if Full, it has exactly that many.
+template <class Formula, int Slots, bool Full>
+struct AlongRow {
+  static constexpr int RUN = Formula::RUN, THREADS = FOLD_LANES / RUN, SLOTS = Slots;
+  typename Formula::Cursor home;
+  bool leads;
+
+  GQ_DEVICE AlongRow(const Formula& formula, i32 batch, i32 row)
+      : home(formula.cursor(batch, row, threadIdx.x % THREADS * RUN)),
+        leads(threadIdx.x % THREADS == 0) {
+    if (Full) home.columns = Slots * FOLD_LANES;
+  }
+
+  template <class Visit>
+  GQ_DEVICE void each(Visit visit) const {
+    auto at = home;
+    if constexpr (Slots > 0) {
+#pragma unroll
+      for (int slot = 0; slot < Slots; ++slot, at.column += FOLD_LANES) visit(slot, at);
+    } else {
+#pragma unroll 4
+      for (; at.column < at.columns; at.column += FOLD_LANES) visit(0, at);
+    }
+  }
+
+  GQ_DEVICE bool counts(const typename Formula::Cursor& at, int e) const {
+    return Full || at.column + e / Formula::GRAIN * Formula::GRAIN < at.columns;
+  }
+
+  template <class Reducer, class T>
+  GQ_DEVICE void fold(Lanes<Reducer, T, RUN>& lanes) const {
+#pragma unroll
+    for (int half = THREADS / 2; half > 0; half /= 2) {
+#pragma unroll
+      for (int e = 0; e < RUN; ++e) {
+        lanes.take(e, from_bits<T>(ptx::shuffle_xor(to_bits(lanes.totals[e]), half)));
+      }
+    }
+    // Only the first thread had its operands in order, which decides between 0 and -0.
+    const int first = threadIdx.x % ptx::WARP_SIZE / THREADS * THREADS;
+    lanes = Lanes<Reducer, T, RUN>(from_bits<T>(ptx::shuffle(to_bits(lanes.by_halves()), first)));
+  }
+};
+
+template <class Formula, int Threads, int Slots, bool Full>
+struct Rows {
+  Upcoming upcoming;
+  Formula formula;
+
+  GQ_DEVICE void run() const {
+    using Walker = AlongRow<Formula, Slots, Full>;
+    const i32 row = blockIdx.x * (Threads / Walker::THREADS) + threadIdx.x / Walker::THREADS;
+    const Walker walker(formula, 0, row);
+    await_inputs(upcoming);
+    formula.run(walker);
+  }
+};
+
+// The formula's space is transposed: it folds down the rows, and a run spans RUN separate folds.
+// A block is Across runs wide and Slices rows tall. Floats need Slices to be the 32 lanes.
+template <class Formula, int Across, int Slices>
+struct DownColumns {
+  static constexpr int RUN = Formula::RUN, SLOTS = 0, WIDTH = Across * RUN;
+  typename Formula::Cursor home;
+  i32 length;
+  bool leads;
+
+  template <class Visit>
+  GQ_DEVICE void each(Visit visit) const {
+    auto at = home;
+#pragma unroll 8
+    for (i32 row = threadIdx.x / Across; row < length; row += Slices) {
+      at.at[Formula::RANK - 1] = row;
+      visit(0, at);
+    }
+  }
+
+  GQ_DEVICE bool counts(const typename Formula::Cursor&, int) const { return true; }
+
+  template <class Reducer, class T>
+  GQ_DEVICE void fold(Lanes<Reducer, T, RUN>& lanes) const {
+    constexpr int COUNT = Slices < FOLD_LANES ? Slices : FOLD_LANES;
+    T* partial = reinterpret_cast<T*>(ptx::shared_memory());
+#pragma unroll
+    for (int e = 0; e < RUN; ++e) partial[threadIdx.x * RUN + e] = lanes.totals[e];
+    ptx::sync_block();
+    if (threadIdx.x < WIDTH) {
+      Lanes<Reducer, T, COUNT> column{T()};
+#pragma unroll
+      for (int slice = 0; slice < Slices; ++slice) {
+        const T value = partial[slice * WIDTH + threadIdx.x];
+        if (slice < COUNT) {
+          column.totals[slice] = value;
+        } else {
+          column.take(slice % COUNT, value);
+        }
+      }
+      partial[threadIdx.x] = column.by_halves();
+    }
+    ptx::sync_block();
+#pragma unroll
+    for (int e = 0; e < RUN; ++e) lanes.totals[e] = partial[threadIdx.x % Across * RUN + e];
+    ptx::sync_block();
+  }
+};
+
+template <class Formula, int Across, int Slices>
+struct AcrossRows {
+  Upcoming upcoming;
+  Formula formula;
+  Divisor blocks_across;
+
+  GQ_DEVICE void run() const {
+    i32 batch = blockIdx.x;
+    const i32 run = blocks_across.take(batch) * Across + threadIdx.x % Across;
+    const DownColumns<Formula, Across, Slices> walker{formula.cursor(batch, 0, run * Formula::RUN),
+                                                      formula.rows, threadIdx.x < Across};
+    await_inputs(upcoming);
+    formula.run(walker);
+  }
+};

@@ -1,0 +1,70 @@
+"""A formula without folds as a struct whose loads, arithmetic and stores are separate calls.
+
+A kernel orders these as suits it:
+
+    Cursor at = epilogue.cursor(batch, row, column);
+    Columns columns = epilogue.load_columns(at);     // what is the same in every row
+    Elements elements = epilogue.load_elements(at);  // the rest, such as a residual
+    epilogue.store(at, epilogue.compute(columns, elements, sums));
+"""
+
+from gq.backends.cuda.codegen.printer import c_type, needed
+from gq.backends.cuda.codegen.space import Space, is_constant
+from gq.backends.cuda.codegen.text import block, for_each_element
+from gq.runtime.formula import Accumulator, Load
+
+
+def define_epilogue(name: str, space: Space) -> str:
+    """The C++ struct. Its value is `space.argument(memory)`."""
+    by_row = [i for i, view in enumerate(space.inputs) if space.varies_by_row(view)]
+    by_column = [i for i in range(len(space.inputs)) if i not in by_row]
+    constant = all(is_constant(space.inputs[i]) for i in by_column)
+    lines = [
+        f"static constexpr bool COLUMNS_ARE_CONSTANT = {str(constant).lower()};",
+        *space.members(),
+        *_loads(space, "Columns", by_column),
+        *_loads(space, "Elements", by_row),
+        *_results(space),
+        *_compute(space, by_row),
+    ]
+    return "\n".join(block(space.heading(name), lines, "};"))
+
+
+def _loads(space: Space, name: str, inputs: list[int]) -> list[str]:
+    fields = (f"{space.run_type(space.inputs[i])} in{i};" for i in inputs)
+    loads = ", ".join(f"in{i}.load(at)" for i in inputs)
+    signature = f"GQ_DEVICE {name} load_{name.lower()}(const Cursor& at) const"
+    return block(f"struct {name}", fields, "};") + block(signature, [f"return {{{loads}}};"])
+
+
+def _results(space: Space) -> list[str]:
+    fields = (f"Run<{c_type(view.dtype)}, RUN> out{i};" for i, view in enumerate(space.outputs))
+    stores = (f"out{i}.store(at, results.out{i});" for i in range(len(space.outputs)))
+    signature = "GQ_DEVICE void store(const Cursor& at, const Results& results) const"
+    return block("struct Results", fields, "};") + block(signature, stores)
+
+
+def _compute(space: Space, by_row: list[int]) -> list[str]:
+    instructions = space.formula.instructions
+    results = [space.result(i) for i in range(len(space.outputs))]
+    body = []
+    for index in needed(space.formula, (result.value for result in results)):
+        instruction = instructions[index]
+        if isinstance(instruction, Load):
+            holder = "elements" if instruction.index in by_row else "columns"
+            value = space.element(instruction.index, f"{holder}.in{instruction.index}")
+        else:
+            value = space.printer.expression(index, "v{}".format)
+        body.append(f"const {space.printer.type_of(index)} v{index} = {value};")
+    body += [f"r{i}[e] = {r.pattern.format(f'v{r.value}')};" for i, r in enumerate(results)]
+    packed = ", ".join(f"{result.pack}(r{i})" for i, result in enumerate(results))
+    total = next((c_type(i.dtype) for i in instructions if isinstance(i, Accumulator)), "void")
+    return block(
+        "GQ_DEVICE Results compute(const Columns& columns, const Elements& elements, "
+        f"const {total}* sums) const",
+        [
+            *(f"{result.kind} r{i}[RUN];" for i, result in enumerate(results)),
+            *for_each_element(body),
+            f"return {{{packed}}};",
+        ],
+    )

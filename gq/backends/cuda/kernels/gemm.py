@@ -1,0 +1,206 @@
+"""The `mma.sync` product, in several tiles, with the depth split between blocks or not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass, replace
+
+from gq.backends.cuda import cost
+from gq.backends.cuda.candidate import Candidate, Kernel
+from gq.backends.cuda.codegen.epilogue import define_epilogue
+from gq.backends.cuda.codegen.printer import c_type
+from gq.backends.cuda.codegen.space import Space, vector_width
+from gq.backends.cuda.codegen.text import ceil_div, divisor, ints, template
+from gq.backends.cuda.driver import Argument, Device, Launch
+from gq.backends.cuda.kernels.product import Product, Source
+from gq.backends.cuda.memory import Memory
+from gq.runtime.program import MatmulStep, Step
+
+_SPLITS = (2, 4, 8)
+_SPLIT_LATENCY = 3 * cost.MEMORY_LATENCY  # to store and fence, to count, and to load
+_BARRIER_LATENCY = 60
+# A larger epilogue, unrolled over a warp's sums, would not fit the instruction cache.
+_MOST_EPILOGUE_INSTRUCTIONS = 3000
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The `Tile` of gemm.cuh."""
+
+    rows: int
+    columns: int
+    depth: int
+    warp_rows: int
+    warp_columns: int
+    slices: int
+    stages: int
+
+    @property
+    def type(self) -> str:
+        return template("Tile", *astuple(self))
+
+    @property
+    def warps(self) -> int:
+        return self.rows // self.warp_rows * (self.columns // self.warp_columns) * self.slices
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def sums(self) -> int:
+        """How many accumulators a thread has."""
+        return self.warp_rows * self.warp_columns // 32
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * self.depth
+
+    def run(self, product: Product) -> int:
+        return min(product.widest_run, self.warp_columns // 4)
+
+    def fitted(self, device: Device) -> Tile:
+        """With the stages that leave room for a second block; Turing has no use for over two."""
+        room = device.shared_bytes_per_multiprocessor // 2 - 1024
+        stages = min(self.stages, room // self.stage_bytes) if device.arch >= 80 else 2
+        return replace(self, stages=max(stages, 2))
+
+
+# Large tiles reuse operands most. Small ones fill the card at batch 1; they are deep, and split
+# each stage between warps, so that many loads are in flight at once.
+TILES = (
+    Tile(128, 128, 64, 64, 64, 1, 4),
+    Tile(256, 64, 64, 64, 64, 1, 4),
+    Tile(128, 64, 64, 32, 64, 1, 4),
+    Tile(128, 32, 64, 32, 32, 1, 4),
+    Tile(128, 16, 64, 32, 16, 1, 4),
+    Tile(64, 64, 128, 32, 32, 1, 4),
+    Tile(32, 64, 128, 16, 32, 1, 6),
+    Tile(32, 32, 256, 16, 32, 4, 6),
+    Tile(16, 32, 256, 16, 32, 4, 8),
+)
+
+
+def candidates(step: Step, device: Device) -> Iterator[Candidate]:
+    product = Product.of(step)
+    if product is None or product.is_float:
+        return
+    product = with_transposing_loader(product)
+    for tile in TILES:
+        if _suits(tile, product):
+            gemm = _Gemm(product, tile.fitted(device), 1)
+            splits = [n for n in _SPLITS if gemm.tiles * n <= 2 * device.multiprocessors]
+            for count in (1, *(n for n in splits if gemm.steps >= 2 * n)):
+                yield replace(gemm, splits=count).candidate(device)
+
+
+def with_transposing_loader(product: Product) -> Product:
+    """The same product, whose `b` is read in words if it is stored depth-major."""
+    step = product.step
+    if not isinstance(step, MatmulStep) or vector_width(step.b, axis=-2) < 4:
+        return product
+    kind = template("TransposedMatrix", c_type(step.b.dtype))
+    return replace(product, b=Source(kind, 2, product.b.argument))
+
+
+def epilogue_traffic(space: Space) -> int:
+    """The bytes that an epilogue loads and stores for one element."""
+    views = (view for view in space.inputs + space.outputs if view.strides[-1])
+    return sum(view.buffer.itemsize for view in views if space.varies_by_row(view))
+
+
+def _suits(tile: Tile, product: Product) -> bool:
+    """Large tiles lack the registers for narrow loads and for long formulas."""
+    if tile.sums <= 32:
+        return True
+    narrowest = min(product.a.width, product.b.width)
+    length = tile.sums * cost.instruction_count(product.step.formula)
+    aligned = product.space.columns % tile.run(product) == 0
+    if tile.sums > 64:
+        return narrowest == 16 and aligned and length <= _MOST_EPILOGUE_INSTRUCTIONS
+    return narrowest >= 8 and length <= 2 * _MOST_EPILOGUE_INSTRUCTIONS
+
+
+@dataclass(frozen=True)
+class _Gemm:
+    product: Product
+    tile: Tile
+    splits: int
+
+    @property
+    def name(self) -> str:
+        name = f"gemm_{self.tile.rows}x{self.tile.columns}"
+        return name if self.splits == 1 else f"{name}_split{self.splits}"
+
+    @property
+    def down(self) -> int:
+        return ceil_div(self.product.space.rows, self.tile.rows)
+
+    @property
+    def across(self) -> int:
+        return ceil_div(self.product.space.columns, self.tile.columns)
+
+    @property
+    def tiles(self) -> int:
+        return self.product.space.batches * self.down * self.across
+
+    @property
+    def steps(self) -> int:
+        """Of one block."""
+        return ceil_div(self.product.depth, self.tile.depth * self.splits)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.tiles, ceil_div(self.product.depth, self.steps * self.tile.depth)
+
+    @property
+    def shared_bytes(self) -> int:
+        tile = self.tile
+        joining = (tile.slices - 1) * tile.rows * tile.columns * 4
+        return max(min(self.steps, tile.stages) * tile.stage_bytes, joining)
+
+    def candidate(self, device: Device) -> Candidate:
+        seconds = cost.estimate(device, self._work(), self.product.bytes_moved)
+        return Candidate(self.name, (self.product.step,), seconds, self._build)
+
+    def _build(self, memory: Memory) -> Launch:
+        product, tile = self.product, self.tile
+        space = product.space.with_run(tile.run(product))
+        sources = product.a.type, product.b.type
+        kind = template("Gemm", tile.type, *sources, "Epilogue", self.splits > 1)
+        name = self.name.rstrip("0123456789") if self.splits > 1 else self.name
+        kernel = Kernel(name, "gemm.cuh", [define_epilogue("Epilogue", space)], kind, tile.threads)
+        tiling = divisor(self.down), divisor(self.across), self._split(memory)
+        members = (*product.members(memory, space.run), *tiling)
+        return kernel.launch(memory, self.grid, members, self.shared_bytes)
+
+    def _split(self, memory: Memory) -> Argument:
+        if self.splits == 1:
+            return None, None, *ints(self.steps)
+        partial = memory.scratch(self.tiles * self.splits * self.tile.rows * self.tile.columns * 4)
+        return partial, memory.counters(self.tiles), *ints(self.steps)
+
+    def _work(self) -> cost.Work:
+        product, tile, space = self.product, self.tile, self.product.space
+        depth, outputs = self.steps * tile.depth, tile.rows * tile.columns
+        rows, columns = min(tile.rows, space.rows), min(tile.columns, space.columns)
+        copies = depth * (tile.rows / product.a.width + tile.columns / product.b.width)
+        fragments = depth * outputs * (1 / tile.warp_rows + 1 / tile.warp_columns)
+        formula = cost.instruction_count(product.step.formula) + 12 / tile.warp_rows * 4
+        in_flight = tile.stages if min(product.a.width, product.b.width) >= 4 else 1
+        partial = 0 if self.splits == 1 else 4 * outputs * self.splits
+        return cost.Work(
+            blocks=self.grid[0] * self.grid[1],
+            threads=tile.threads,
+            registers=min(tile.sums * 3 // 2 + 72, 255),
+            shared_bytes=self.shared_bytes,
+            macs=outputs * depth,
+            instructions=6 * copies + outputs * formula * tile.slices + 150 * tile.threads,
+            global_traffic=(rows + columns) * min(depth, product.depth)
+            + rows * columns * epilogue_traffic(space)
+            + partial,
+            shared_traffic=fragments + depth * (tile.rows + tile.columns),
+            latency=cost.MEMORY_LATENCY * (1 + max(self.steps / in_flight, 1))
+            + _BARRIER_LATENCY * (self.steps + 3 * (tile.slices > 1))
+            + _SPLIT_LATENCY * (self.splits > 1),
+        )

@@ -1,0 +1,94 @@
+"""Kernels that fold rows: softmax, layer norm, per-row scales and global pools."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from gq.backends.cuda import cost
+from gq.backends.cuda.candidate import Candidate, Kernel, bytes_moved
+from gq.backends.cuda.codegen.folds import define_folds
+from gq.backends.cuda.codegen.space import Space, is_constant, reshaped, vector_width
+from gq.backends.cuda.codegen.text import ceil_div, divisor, template
+from gq.backends.cuda.driver import Device, Launch
+from gq.backends.cuda.memory import Memory
+from gq.ops.reduction import LANES
+from gq.runtime.formula import Fold
+from gq.runtime.program import RowStep, Step
+from gq.runtime.views import View
+
+_THREADS = 128
+# Rows of run-time length share kernels by these capacities, in groups of 32 elements.
+_SLOT_COUNTS = (4, 8, 16, 32)
+_MOST_KEPT = 32  # values a thread, of each kind
+_MOST_SLOTS_IF_FIXED = 48
+
+
+def candidates(step: Step, device: Device) -> Iterator[Candidate]:
+    if not isinstance(step, RowStep):
+        return
+    across = _is_contiguous_across(step)
+    name = "rows_across" if across else "rows"
+    instructions = math.prod(step.shape) * (cost.instruction_count(step.formula) + 4)
+    seconds = cost.streaming(device, instructions, bytes_moved([step]))
+    build = functools.partial(_across if across else _along, name, step)
+    yield Candidate(name, (step,), seconds, build)
+
+
+def _is_contiguous_across(step: RowStep) -> bool:
+    if len(step.shape) < 2 or not step.inputs:
+        return False
+    largest = max(step.inputs, key=lambda view: view.distinct_size)
+    return largest.strides[-2] == 1 and abs(largest.strides[-1]) > 1
+
+
+def _along(name: str, step: RowStep, memory: Memory) -> Launch:
+    space = Space.of(step)
+    slots, full = _capacity(space)
+    moving = [view for view in space.inputs + space.outputs if view.strides[-1]]
+    run = min((vector_width(view, most=4) for view in moving), default=1)
+    while slots * run > _MOST_KEPT and run > 1:
+        run //= 2
+    space = space.with_run(run)
+    definition = define_folds("Formula", space, -1, in_registers=slots > 0)
+    kind = template("Rows", "Formula", _THREADS, slots, full)
+    grid = (ceil_div(space.rows, _THREADS * run // LANES),)
+    kernel = Kernel(name, "rows.cuh", [definition], kind, _THREADS)
+    return kernel.launch(memory, grid, (space.argument(memory),))
+
+
+def _capacity(space: Space) -> tuple[int, bool]:
+    """How many groups of 32 elements stay in registers (or 0), and whether they are all full.
+
+    A row with weights along it has a length that is the model's own, so that may be compiled in.
+    """
+    slots = ceil_div(space.columns, LANES)
+    fixed = any(is_constant(view) and view.strides[-1] for view in space.inputs)
+    if fixed and slots <= _MOST_SLOTS_IF_FIXED:
+        return slots, space.columns % LANES == 0
+    return next((count for count in _SLOT_COUNTS if count >= slots), 0), False
+
+
+def _across(name: str, step: RowStep, memory: Memory) -> Launch:
+    batch_rank = max(len(step.shape) - 2, 1)
+
+    def arrange(view: View) -> View:
+        view = reshaped(view, (1, *view.shape)) if len(view.shape) == 2 else view
+        return view.transpose((*range(batch_rank), batch_rank + 1, batch_rank))
+
+    space = Space.of(step, batch_rank, arrange)
+    space = space.with_run(math.gcd(4, space.columns))
+    folds = [i for i in step.formula.instructions if isinstance(i, Fold)]
+    across, slices = _block_shape(space.rows, any(fold.dtype[0] == "f" for fold in folds))
+    blocks = ceil_div(space.columns, across * space.run)
+    definition = define_folds("Formula", space, -2, in_registers=False)
+    kind = template("AcrossRows", "Formula", across, slices)
+    kernel = Kernel(name, "rows.cuh", [definition], kind, across * slices)
+    members = (space.argument(memory), divisor(blocks))
+    return kernel.launch(memory, (space.batches * blocks,), members, kernel.threads * space.run * 8)
+
+
+def _block_shape(length: int, ordered: bool) -> tuple[int, int]:
+    """Threads across and down. Integers fold in any order, so their slices can suit the length."""
+    if ordered or 256 <= length < 2048:
+        return 8, LANES
+    return (32, 8) if length < 256 else (8, 128)
