@@ -16,6 +16,7 @@ from gq.errors import (
     GraphError,
     InputError,
     LimitError,
+    PassError,
     QuantizationError,
     UnsupportedError,
 )
@@ -27,6 +28,10 @@ _EXPORTS = {
     "gq.engine": ["Engine", "build"],
     "gq.formats.datasets": ["with_normalization"],
     "gq.formats.models": ["export", "load", "save"],
+    "gq.jobs": ["run_dataset"],
+    "gq.reports.benchmark": ["bench"],
+    "gq.reports.comparison": ["compare"],
+    "gq.reports.inspection": ["inspect"],
     "gq.ir": [
         "Call",
         "Constant",

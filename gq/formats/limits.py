@@ -4,10 +4,10 @@ import math
 
 from gq.errors import LimitError
 from gq.ir import Expr, Function, TensorType
+from gq.ir.sizes import MAX_ELEMENTS
 
 MAX_NODES = 2_000_000
 MAX_RANK = 32
-MAX_ELEMENTS = 2**31 - 1
 
 
 def check_node_count(count: int) -> None:

@@ -1,0 +1,54 @@
+"""The commands that need no model: selftest and demo."""
+
+import typer
+
+from gq.cli.options import Device, Threads
+from gq.cli.terminal import figure, megabytes, print_table, say, showing_progress
+
+
+def selftest(device: Device = "auto", threads: Threads = None) -> None:
+    """Check every kernel against the reference on this machine."""
+    from gq.selftest import describe_machine, run_selftest
+
+    for part, finding in describe_machine().items():
+        say(f"{part + ':':10}{finding}")
+    with showing_progress("starting") as progress:
+        checks = run_selftest(device, threads, progress)
+    say()
+    rows = [[c.device, c.name, ", ".join(c.kernels), c.failure or "ok"] for c in checks]
+    print_table(("device", "check", "kernels", "result"), rows, text_columns=4)
+    failed = sum(check.failure is not None for check in checks)
+    say()
+    say(
+        f"{failed} of {len(checks)} checks FAILED" if failed else f"all {len(checks)} checks passed"
+    )
+    if failed:
+        raise typer.Exit(1)
+
+
+def demo(device: Device = "auto", threads: Threads = None) -> None:
+    """Quantize and run a small built-in model, offline."""
+    from gq.demo import CREDIT, run_demo
+
+    with showing_progress("loading") as progress:
+        outcomes = run_demo(device, threads, progress)
+    exact, int8 = outcomes["float"], outcomes["int8"]
+    say(f"A small CNN reads {int8.samples} unseen handwritten digits, on {int8.device}.")
+    say()
+    rows = [
+        [
+            name,
+            f"{outcome.correct / outcome.samples:.1%}",
+            megabytes(outcome.file_bytes),
+            figure(outcome.seconds and outcome.samples / outcome.seconds),
+        ]
+        for name, outcome in outcomes.items()
+    ]
+    print_table(("model", "accuracy", "size", "speed (images/s)"), rows)
+    say()
+    speed = ""
+    if exact.seconds and int8.seconds:
+        speed = f" and runs at {exact.seconds / int8.seconds:.1f}x the speed"
+    say(f"int8 is {exact.file_bytes / int8.file_bytes:.1f}x smaller{speed}.")
+    say(CREDIT)
+    say("Next: gq quantize MODEL.onnx --calibration DATA -o MODEL.gq")
