@@ -35,3 +35,7 @@ class DeviceError(Error):
 
 class LimitError(Error):
     """A graph or tensor is larger than gq's stated limits."""
+
+
+class PassError(Error):
+    """A pass failed; the message names it, and the cause is chained."""

@@ -29,6 +29,19 @@ from gq.ops.functions import (
     Silu,
     Tanh,
 )
+from gq.ops.layers import (
+    BatchFlatten,
+    BiasAdd,
+    Dropout,
+    GlobalAvgPool,
+    GroupNorm,
+    InstanceNorm,
+    L2Normalize,
+    LeakyRelu,
+    LogSoftmax,
+    PRelu,
+    Variance,
+)
 from gq.ops.layout import LayoutTransform, relayout
 from gq.ops.matrix import BatchMatmul, Dense, MatrixOp
 from gq.ops.movement import (
@@ -58,6 +71,7 @@ from gq.ops.ordering import Scan, Scatter, TopK
 from gq.ops.pooling import AvgPool, Pool, with_ceil_mode
 from gq.ops.quantized import Dequantize, Lookup, Quantize, Requantize
 from gq.ops.reduction import ArgReduce, Mean, Reduce, reduce
+from gq.ops.resize import Resize
 from gq.ops.scalar import (
     Abs,
     Add,

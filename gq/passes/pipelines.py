@@ -1,0 +1,70 @@
+"""The passes that `quantize` and `build` run. Neither heeds the caller's `PassContext`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gq import ops
+from gq.ir import Call, Expr, IRModule
+from gq.passes import algebra, canonical, standard
+from gq.passes.binding import bind_params_by_name
+from gq.passes.folding import fold_call
+from gq.passes.inlining import inline_everything
+from gq.passes.manager import Pass, PassContext, Sequential, body_pass
+from gq.passes.standard import rule_pass
+from gq.passes.views import sink_views
+
+Params = Mapping[str, Any] | None
+
+
+def simplify(module: IRModule, params: Params = None) -> IRModule:
+    """The float model as the quantizer wants it.
+
+    One function, whose convolutions and pools are channels-first, whose weights are constants with
+    batch norm folded in, and whose biases are one add each. Activations and norms stay whole.
+    """
+    layers = ops.Conv, ops.ConvTranspose, ops.Pool, ops.LayoutTransform
+    plain_layers = canonical.expanding(*layers), canonical.to_channels_first, fold_call
+    passes = [
+        *_inference_form(),
+        standard.FoldExplicitPadding(),
+        # Folding forward would undo the normalisation of the very tensors that get quantized.
+        standard.BackwardFoldScaleAxis(),
+        standard.SimplifyExpr(),
+        body_pass("ExpandConvTranspose", 0, canonical.expand_transposed_convolutions),
+        rule_pass("PlainLayers", 0, *plain_layers, algebra.merge_views),
+        body_pass("SinkViews", 0, sink_views),
+        standard.FoldConstant(),
+        standard.BackwardFoldScaleAxis(),
+        standard.SimplifyExpr(),
+    ]
+    return _run(passes, module, params)
+
+
+def prepare(module: IRModule, params: Params = None) -> IRModule:
+    """The model as `build` lowers it. Only the rounding of float matrix layers can change."""
+    passes = [
+        *_inference_form(),
+        standard.FoldExplicitPadding(),
+        standard.BackwardFoldScaleAxis(),
+        body_pass("MergeBiases", 0, lambda body: algebra.merge_constants(body, _is_float_layer)),
+    ]
+    return _run(passes, module, params)
+
+
+def _inference_form() -> list[Pass]:
+    """Passes that change no bit."""
+    expand = canonical.expanding(ops.BatchNorm, ops.Dropout, ops.BiasAdd)
+    return [
+        rule_pass("SimplifyExactly", 0, expand, fold_call, *algebra.EXACT_RULES),
+        standard.EliminateCommonSubexpr(),
+    ]
+
+
+def _run(passes: list[Pass], module: IRModule, params: Params) -> IRModule:
+    module = inline_everything(module.with_main(bind_params_by_name(module.main, params)))
+    return Sequential(passes).run(module, PassContext(opt_level=3))
+
+
+def _is_float_layer(node: Expr) -> bool:
+    is_layer = isinstance(node, Call) and isinstance(node.op, ops.MatrixOp | ops.ConvTranspose)
+    return is_layer and node.args[0].type.is_float
