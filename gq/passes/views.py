@@ -97,7 +97,7 @@ def _undo(view: Call, operand: Expr) -> Expr | None:
         return ops.transpose(ops.reshape(operand, padded), inverse)
     spread: list[Dim] = []
     shape: list[Dim] = []
-    for before, after in _matching_runs(source.shape, view.shape):
+    for before, after in matching_runs(source.shape, view.shape):
         whole, part = view.shape[after], padded[after]
         uniform = all(size == 1 for size in part)
         fixed = isinstance(operand, Constant) and isinstance(dims.product(whole), int)
@@ -108,7 +108,7 @@ def _undo(view: Call, operand: Expr) -> Expr | None:
     return ops.reshape(ops.broadcast_to(ops.reshape(operand, padded), spread), shape)
 
 
-def _matching_runs(before: Shape, after: Shape) -> Iterator[tuple[slice, slice]]:
+def matching_runs(before: Shape, after: Shape) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of axes that hold the same elements on both sides of a reshape."""
     ends = {dims.product(after[:end]): end for end in range(len(after) + 1)}
     start = other_start = 0

@@ -1,0 +1,86 @@
+"""Quantize points: the marks that annotation leaves for calibration and realization."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gq import ops
+from gq.ir import Call, Expr, Kind, Op, TensorType, rebuild, require
+
+
+@dataclass(frozen=True)
+class Point(Op):
+    """Its operand, marked to be quantized. Until it is realized it changes nothing.
+
+    `key` names its entry in the table of scales, which uses of one tensor may share. The mark is
+    void if layer `owner` stays float. Scales may vary along `axes`. The role is one of:
+
+    - "data": what a convolution or dense layer reads, or a tensor that is stored between two;
+    - "factor": an operand of a matrix product, which takes no zero point;
+    - "weight": a layer's constant weights, whose key is the layer's name.
+    """
+
+    key: str
+    role: str = "data"
+    owner: str = ""
+    axes: tuple[int, ...] = ()
+    name, kind, foldable = "simulated_quantize", Kind.ELEMENTWISE, False
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype == "float32", "it takes float32")
+        return x
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def expand(self, x: Expr) -> Expr:
+        return x
+
+
+def point_of(node: Expr) -> Point | None:
+    return node.op if isinstance(node, Call) and isinstance(node.op, Point) else None
+
+
+def is_layer(node: Expr) -> bool:
+    """True for a convolution, dense layer or matrix product on floats."""
+    return isinstance(node, Call) and isinstance(node.op, ops.MatrixOp) and node.type.is_float
+
+
+def is_marked(node: Expr) -> bool:
+    """True for a layer that annotation chose to quantize."""
+    point = point_of(node.args[1]) if is_layer(node) else None
+    return point is not None and point.role != "data"
+
+
+def unmarked(node: Expr) -> Expr:
+    while point_of(node):
+        node = node.args[0]
+    return node
+
+
+def strip_points(body: Expr) -> Expr:
+    return rebuild(body, lambda node, args: args[0] if point_of(node) else node.with_args(args))
+
+
+def channel_axis(layer: Call) -> int:
+    """The axis of a layer's data, and of its result, along which the channels lie."""
+    return 1 if isinstance(layer.op, ops.Conv) else layer.type.rank - 1
+
+
+class Names:
+    """Hands out names that are like the ones asked for, and distinct."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while name in self._counts:
+            self._counts[wanted] += 1
+            name = f"{wanted}#{self._counts[wanted]}"
+        self._counts[name] = 1
+        return name
+
+
+def display_name(node: Expr) -> str:
+    return node.name or (node.op.label if isinstance(node, Call) else "tensor")
