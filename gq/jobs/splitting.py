@@ -56,7 +56,9 @@ def samples_are_independent(function: Function) -> bool:
     for node in post_order(body):
         # A gather uses the batch's size and positions only to find each sample's own rows.
         args = node.args[:1] if isinstance(node, Call) and node.op == ops.Take() else node.args
-        if mentions_batch(_mixed_sizes(node)) or not mixed.isdisjoint(args):
+        shape = node.shape if isinstance(node.checked_type, TensorType) else ()
+        pairs_samples = sum(mentions_batch([size]) for size in shape) > 1
+        if pairs_samples or mentions_batch(_mixed_sizes(node)) or not mixed.isdisjoint(args):
             mixed.add(node)
     return body not in mixed
 
@@ -66,8 +68,10 @@ def _mixed_sizes(node: Expr) -> Sequence[Dim]:
     match node:
         case Call(ops.Reduce(axes=axes), (x,)):
             return [x.shape[axis] for axis in axes]
-        case Call(ops.Gather(axis) | ops.Concatenate(axis), (x, *_)):
-            return [x.shape[axis] if isinstance(node.op, ops.Gather) else node.shape[axis]]
+        case Call(ops.Gather(axis), (x, _)):
+            return [x.shape[axis]]
+        case Call(ops.Concatenate(axis)):
+            return [node.shape[axis]]
         case Call(ops.Conv() | ops.Pool(), (x, *_)):
             return x.shape[2:]
         case Call(ops.Dense() | ops.BatchMatmul(), (x, _)):

@@ -153,7 +153,11 @@ def _macs(product: Call, sizes: Mapping[str, int]) -> int:
 
 
 def _host_label(call: Call) -> str:
-    return call.op.attrs.get("Compiler", "fn") if isinstance(call.op, Function) else call.op.label
+    if isinstance(call.op, Function):
+        inner = dict.fromkeys(_host_label(inner) for inner in calls(call.op.body))
+        return f"{call.op.attrs.get('Compiler', 'fn')}: {', '.join(inner)}"
+    handed_over = getattr(call.op, "op_types", ())
+    return f"{call.op.label}: {', '.join(handed_over)}" if handed_over else call.op.label
 
 
 def _outputs(main: Function) -> list[Tensor]:
