@@ -1,0 +1,178 @@
+"""The records through which the planner tells kernels their sizes and addresses.
+
+Every field is an int64, and strides count bytes. Only `Access` is compiled into a kernel, so a
+new batch size or sequence length needs no new code.
+"""
+
+from enum import Enum
+from typing import NamedTuple
+
+from gq.runtime.formula import Formula
+
+SLACK = 512  # kernels may read this many bytes past any array, and write as far past scratch
+HEADER = 64  # scratch starts with the number of the block that is staged in it
+STRIP = 64  # the most columns of sums that wait for the formula at one time
+STRIP_PITCH = STRIP * 4
+
+
+class Access(Enum):
+    """How a kernel walks one operand of a formula, over a block of rows and columns."""
+
+    SCALAR = "one value for the block"
+    PER_ROW = "one value a row"
+    PER_COLUMN = "the same dense values in every row"
+    DENSE = "adjacent columns"
+    STRIDED = "any strides"
+    INTERLEAVED = "adjacent rows, of which there are few; then the next column"
+
+
+class Elementwise(NamedTuple):
+    """What is compiled into a kernel that applies a formula.
+
+    Such a kernel takes `(operands, outer, row, rows, column, columns, sums, pitch)`. `operands`
+    holds the number of outer axes; each input's and output's address, row stride and column stride;
+    each table's address and length; and for each outer axis, fastest first, its size and then its
+    stride in each input and output.
+    """
+
+    formula: Formula
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    tables: int
+
+
+class Task(NamedTuple):
+    """One launch: `driver(job, item, scratch)` for each item, in any order, on any thread."""
+
+    driver: int
+    job: int
+    items: int
+
+
+class Schedule(NamedTuple):
+    """Tasks that run one after another."""
+
+    tasks: int
+    task_count: int
+    threads: int
+    counters: int  # for each thread the items claimed of each task, then the items done
+    counter_pitch: int
+    scratch: int
+    scratch_pitch: int
+
+
+class Blocks(NamedTuple):
+    """An elementwise kernel's space, cut into the items of a task."""
+
+    kernel: int
+    operands: int
+    outers: int
+    rows: int
+    columns: int
+    outer_block: int
+    row_block: int
+    column_block: int
+
+
+class Source(NamedTuple):
+    """Images, cut into blocks of output pixels, and how to stage the patch that a block reads.
+
+    A block is whole images, whole rows of one image or part of one row, so its pixels are adjacent.
+    """
+
+    address: int
+    images: int
+    inner_images: int  # image `n` starts at `divmod(n, inner_images)` times the next two
+    outer_stride: int
+    image_stride: int
+    row_stride: int
+    pixel_stride: int
+    height: int
+    width: int
+    channels: int
+    output_height: int
+    output_width: int
+    stride_y: int
+    stride_x: int
+    pad_y: int
+    pad_x: int
+    reach_y: int
+    reach_x: int
+    block_images: int
+    block_height: int
+    block_width: int
+    convert: int  # `convert(to, from, elements)`, or 0 to read the image where it is
+    fill: int  # a row of padding, as wide as the patch
+    patch_pixel: int
+    patch_row: int
+    patch_image: int
+
+
+class Panel(NamedTuple):
+    """The packed weights of a few vectors of columns: initial sums, then the words of each step."""
+
+    multiply: int
+    weights: int
+    nbytes: int
+    steps: int
+    offsets: int  # for each step, an int32 distance from a row's start to its word
+    start: int  # what its group of channels adds to each of those
+    column: int
+    columns: int
+    prepare: int  # the kernel that lays out the operand which was not packed ahead, or 0
+
+
+class Strip(NamedTuple):
+    """Adjacent panels, whose sums go through the formula together."""
+
+    first_panel: int
+    end_panel: int
+    column: int
+    columns: int
+
+
+class Matrices(NamedTuple):
+    """The right-hand operands of a product of two activations."""
+
+    address: int
+    outer_stride: int
+    inner_stride: int
+    column_stride: int
+    depth_stride: int
+    depth: int
+
+
+class Gemm(NamedTuple):
+    """A convolution or matrix product. An item is a block of pixels and a share of the strips."""
+
+    source: int
+    row_offsets: int  # for each pixel of a block, an int32 distance from the block's start
+    panels: int
+    strips: int
+    strip_count: int
+    shares: int
+    chunk: int  # the rows of sums that are kept at one time
+    finish: int
+    operands: int
+    matrices: int  # or 0, if the weights are packed
+    patch: int  # this and the next two are offsets into scratch
+    packed: int
+    sums: int
+
+
+class Windows(NamedTuple):
+    """A depthwise convolution or a pool. An item is a block of pixels and a share of channels."""
+
+    source: int
+    reduce: int  # `reduce(job, image, y, rows, x, columns, channel, scratch)` leaves sums
+    weights: int
+    size_y: int
+    size_x: int
+    gap_y: int
+    gap_x: int
+    share: int  # channels
+    chunk: int  # the output rows that are summed at one time
+    finish: int
+    operands: int
+    pitch: int
+    words: int  # an offset into scratch; the sums follow its header

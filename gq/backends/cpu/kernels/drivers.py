@@ -1,0 +1,163 @@
+"""The loop nests. Each does one item of a task, by calling vector kernels on blocks in cache."""
+
+from collections.abc import Callable
+
+from gq.backends.cpu.isa import WORD, Isa
+from gq.backends.cpu.jobs import (
+    HEADER,
+    STRIP,
+    STRIP_PITCH,
+    Blocks,
+    Gemm,
+    Matrices,
+    Panel,
+    Source,
+    Strip,
+    Windows,
+)
+from gq.backends.cpu.kernels.intrinsics import call, helper, least, most, peek, poke, reader
+
+source_at, panel_at, strip_at, _matrices_at = map(reader, (Source, Panel, Strip, Matrices))
+_windows_at = reader(Windows)
+_PANEL_BYTES = 8 * len(Panel._fields)
+
+
+@helper
+def locate(source: Source, block: int) -> tuple[int, int, int, int, int, int]:
+    """A block's first image, row and column, and how many it has of each."""
+    across = (source.output_width + source.block_width - 1) // source.block_width
+    down = (source.output_height + source.block_height - 1) // source.block_height
+    image = block // (across * down) * source.block_images
+    y = block // across % down * source.block_height
+    x = block % across * source.block_width
+    images = least(source.block_images, source.images - image)
+    height = least(source.block_height, source.output_height - y)
+    return image, y, x, images, height, least(source.block_width, source.output_width - x)
+
+
+@helper
+def stage(source: Source, patch: int, start: int, y: int, x: int, height: int, width: int) -> None:
+    """Copy what some output pixels read of the image at `start`, padded and converted."""
+    left = x * source.stride_x - source.pad_x
+    span = (width - 1) * source.stride_x + source.reach_x
+    before = least(most(-left, 0), span)
+    inside = most(least(source.width - left, span) - before, 0)
+    for row in range((height - 1) * source.stride_y + source.reach_y):
+        to = patch + row * source.patch_row
+        line = y * source.stride_y - source.pad_y + row
+        done = 0
+        if 0 <= line < source.height and inside:
+            if before:
+                call(source.convert, to, source.fill, before * source.channels)
+            pixels = start + line * source.row_stride + (left + before) * source.pixel_stride
+            call(source.convert, to + before * source.patch_pixel, pixels, inside * source.channels)
+            done = before + inside
+        if done < span:
+            rest = (span - done) * source.channels
+            call(source.convert, to + done * source.patch_pixel, source.fill, rest)
+
+
+def blocks(isa: Isa) -> Callable[..., None]:
+    def driver(job: Blocks, item: int, scratch: int) -> None:
+        across = (job.columns + job.column_block - 1) // job.column_block
+        down = (job.rows + job.row_block - 1) // job.row_block
+        first = item // (across * down) * job.outer_block
+        row = item // across % down * job.row_block
+        column = item % across * job.column_block
+        rows = least(job.row_block, job.rows - row)
+        columns = least(job.column_block, job.columns - column)
+        for outer in range(first, least(first + job.outer_block, job.outers)):
+            call(job.kernel, job.operands, outer, row, rows, column, columns, scratch + HEADER, 0)
+
+    return driver
+
+
+def gemm(isa: Isa) -> Callable[..., None]:
+    def driver(job: Gemm, item: int, scratch: int) -> None:
+        source = source_at(job.source, 0)
+        block, share = item // job.shares, item % job.shares
+        image, y, x, images, height, width = locate(source, block)
+        outer, inner = image // source.inner_images, image % source.inner_images
+        start = source.address + outer * source.outer_stride + inner * source.image_stride
+        if source.convert:
+            if peek(scratch) != block:
+                for index in range(images):
+                    patch = scratch + job.patch + index * source.patch_image
+                    stage(source, patch, start + index * source.image_stride, y, x, height, width)
+                poke(scratch, block)
+            start = scratch + job.patch
+        else:
+            start += y * source.stride_y * source.row_stride
+            start += x * source.stride_x * source.pixel_stride
+        pixel, pixels = y * source.output_width + x, images * height * width
+        sums = scratch + job.sums
+        first = job.strip_count * share // job.shares
+        for index in range(first, job.strip_count * (share + 1) // job.shares):
+            strip = strip_at(job.strips, index)
+            for row in range(0, pixels, job.chunk):
+                rows = least(job.chunk, pixels - row)
+                for number in range(strip.first_panel, strip.end_panel):
+                    panel = panel_at(job.panels, number)
+                    weights = panel.weights
+                    if job.matrices:
+                        weights += scratch + job.packed
+                        if row == 0:
+                            b = _matrices_at(job.matrices, 0)
+                            matrix = b.address + outer * b.outer_stride + inner * b.inner_stride
+                            matrix += panel.column * b.column_stride
+                            call(panel.prepare, job.matrices, weights, matrix, panel.columns)
+                    # While a strip is at work, its rows share the fetching of the next one.
+                    following = panel.nbytes * (strip.end_panel - strip.first_panel)
+                    ahead = weights + following + panel.nbytes * row // pixels
+                    call(
+                        panel.multiply,
+                        job.panels + number * _PANEL_BYTES,
+                        weights,
+                        start + panel.start,
+                        job.row_offsets + WORD * row,
+                        rows,
+                        sums + WORD * (panel.column - strip.column),
+                        ahead,
+                        pixels,
+                    )
+                call(
+                    job.finish,
+                    job.operands,
+                    image,
+                    pixel + row,
+                    rows,
+                    strip.column,
+                    strip.columns,
+                    sums,
+                    STRIP_PITCH,
+                )
+
+    return driver
+
+
+def windows(isa: Isa) -> Callable[..., None]:
+    def driver(address: int, item: int, scratch: int) -> None:
+        job = _windows_at(address, 0)
+        source = source_at(job.source, 0)
+        shares = (source.channels + job.share - 1) // job.share
+        first_image, top, x, images, height, width = locate(source, item // shares)
+        first = item % shares * job.share
+        for image in range(first_image, first_image + images):
+            start = source.address + image * source.image_stride
+            for y in range(top, top + height, job.chunk):
+                rows = least(job.chunk, top + height - y)
+                for channel in range(first, least(first + job.share, source.channels), STRIP):
+                    call(job.reduce, address, start, y, rows, x, width, channel, scratch)
+                    call(
+                        job.finish,
+                        job.operands,
+                        image,
+                        y * source.output_width + x,
+                        rows * width,
+                        channel,
+                        least(STRIP, source.channels - channel),
+                        scratch + HEADER,
+                        job.pitch,
+                    )
+
+    return driver

@@ -1,0 +1,117 @@
+"""Kernels that apply a formula to each element of a block: alone, or to the sums of a layer."""
+
+from collections.abc import Callable
+
+from gq.backends.cpu.isa import Isa
+from gq.backends.cpu.jobs import Access, Elementwise
+from gq.backends.cpu.kernels import primitives
+from gq.backends.cpu.kernels.builder import Code, Int, element, size_of, vector
+from gq.backends.cpu.kernels.formulas import Evaluation, Operands
+from gq.backends.cpu.kernels.intrinsics import vector_kernel
+from gq.runtime.formula import Accumulator, Fetch
+
+_LONGEST_UNROLLED = 150  # instructions; a longer formula gains nothing but compile time
+
+
+def wide_lanes(isa: Isa, spec: Elementwise) -> int:
+    """Four registers at a time hide latency, and fill one register with bytes."""
+    instructions = spec.formula.instructions
+    by_lane = Access.STRIDED in spec.inputs + spec.outputs
+    by_lane |= any(isinstance(instruction, Fetch) for instruction in instructions)
+    return isa.lanes if by_lane or len(instructions) > _LONGEST_UNROLLED else 4 * isa.lanes
+
+
+def over_columns(
+    code: Code, start: Int, columns: Int, wide: int, visit: Callable[[Int, int, Int | None], None]
+) -> None:
+    """Call `visit(column, lanes, count)` for whole wide vectors, then for single registers."""
+    narrow, stop = code.isa.lanes, start + columns
+    if wide > narrow:
+        rest = start + (columns & -wide)
+        with code.loop(start, rest, wide) as column:
+            visit(column, wide, None)
+        start = rest
+    with code.loop(start, stop, narrow) as column:
+        visit(column, narrow, code.min(stop - column, narrow))
+
+
+def elementwise(isa: Isa, spec: Elementwise) -> Callable[..., None]:
+    """Row after row."""
+
+    def body(
+        code: Code, table: Int, outer: Int, top: Int, rows: Int, left: Int, columns: Int
+    ) -> None:
+        operands = Operands(code, spec, table, outer)
+        with code.loop(top, top + rows) as row:
+            fixed = operands.loads(Access.SCALAR, Access.PER_ROW)
+            widths = {isa.lanes, wide_lanes(isa, spec)}
+            known = {n: Evaluation(operands, row, left, n).values(fixed) for n in sorted(widths)}
+
+            def visit(column: Int, lanes: int, count: Int | None) -> None:
+                evaluation = Evaluation(operands, row, column, lanes, count, known[lanes])
+                for output in range(len(spec.outputs)):
+                    evaluation.store(output)
+
+            over_columns(code, left, columns, max(widths), visit)
+
+    return vector_kernel(isa, body)
+
+
+def finish(isa: Isa, spec: Elementwise) -> Callable[..., None]:
+    """Down each run of columns, so that per-channel constants stay in registers."""
+
+    def body(
+        code: Code,
+        table: Int,
+        outer: Int,
+        top: Int,
+        rows: Int,
+        left: Int,
+        columns: Int,
+        sums: Int,
+        pitch: Int,
+    ) -> None:
+        operands = Operands(code, spec, table, outer)
+
+        def visit(column: Int, lanes: int, count: Int | None) -> None:
+            fixed = operands.loads(Access.SCALAR, Access.PER_COLUMN)
+            known = Evaluation(operands, top, column, lanes, count).values(fixed)
+            with code.loop(0, rows) as row:
+                for position, instruction in enumerate(spec.formula.instructions):
+                    if isinstance(instruction, Accumulator):
+                        kind = element(instruction.dtype)
+                        start = sums + (column - left) * size_of(kind)
+                        known[position] = code.load(vector(kind, lanes), start, row * pitch)
+                evaluation = Evaluation(operands, top + row, column, lanes, count, known)
+                for output in range(len(spec.outputs)):
+                    evaluation.store(output)
+
+        over_columns(code, left, columns, wide_lanes(isa, spec), visit)
+
+    return vector_kernel(isa, body)
+
+
+def interleaving(isa: Isa, spec: Elementwise, rows: int) -> Callable[..., None]:
+    """Transposes a few planes into pixels, as from an NCHW image to an NHWC one."""
+
+    def body(
+        code: Code, table: Int, outer: Int, _top: Int, _rows: Int, left: Int, columns: Int
+    ) -> None:
+        operands = Operands(code, spec, table, outer)
+
+        def visit(column: Int, lanes: int, count: Int | None) -> None:
+            planes = [Evaluation(operands, code.int(n), column, lanes, count) for n in range(rows)]
+            for output, result in zip(operands.outputs, spec.formula.results, strict=True):
+                dtype = spec.formula.instructions[result].dtype
+                values = [primitives.to_memory(code, p.value(result), dtype) for p in planes]
+                address = output.address + column * output.column_stride
+                if count is None:
+                    code.store(code.interleave(values), address)
+                else:
+                    for row, value in enumerate(values):
+                        start = address + row * size_of(element(dtype))
+                        code.scatter(value, start, output.column_stride, count)
+
+        over_columns(code, left, columns, wide_lanes(isa, spec), visit)
+
+    return vector_kernel(isa, body)

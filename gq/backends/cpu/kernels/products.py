@@ -1,0 +1,168 @@
+"""The register-blocked microkernel, its inner steps, and the kernels that lay out its operands."""
+
+from collections.abc import Callable
+
+from gq.backends.cpu.isa import WORD, Isa, Product
+from gq.backends.cpu.jobs import STRIP_PITCH, Matrices, Panel
+from gq.backends.cpu.kernels.builder import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Code,
+    Int,
+    Value,
+    Variable,
+    element,
+    size_of,
+    vector,
+)
+from gq.backends.cpu.kernels.intrinsics import vector_kernel
+
+
+def step(code: Code, product: Product, sums: Value, a: Value, b: Value) -> Value:
+    """Add to each lane the dot product of its words of activations and weights, all as int32."""
+    ir, kind = code.ir, sums.type
+    match product.name:
+        case "fma":
+            operands = (code.view(value, F32) for value in (a, b, sums))
+            return code.view(code.overloaded("fmuladd", *operands), I32)
+        case "vpdpbusd" | "vpdpwssd":
+            encoding = "" if code.isa.has_masks else "{vex} "
+            return code.x86(encoding + product.name, kind, sums, a, b, updates=True)
+        case "pmaddubsw":
+            pairs = code.x86("vpmaddubsw", kind, a, b)
+            return ir.add(sums, code.x86("vpmaddwd", kind, pairs, code.like(sums, 0x00010001)))
+        case "pmaddwd":
+            return ir.add(sums, code.x86("vpmaddwd", kind, a, b))
+        case "sdot":
+            name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+            return code.call(name, kind, sums, code.view(b, I8), code.view(a, I8))
+    products = ir.mul(*(code.widen(code.view(value, I16), "int16", I32) for value in (a, b)))
+    even, odd = (code.shuffle(products, products, range(n, 2 * kind.count, 2)) for n in (0, 1))
+    return ir.add(sums, ir.add(even, odd))
+
+
+def convert_elements(code: Code, values: Value, dtype: str, target: str) -> Value:
+    """Between int8 and uint8 this adds or takes 128, which the initial sums make up for."""
+    if dtype == target:
+        return values
+    if target == "int16":
+        return code.widen(values, dtype, I16)
+    return code.ir.xor(values, code.like(values, -128))
+
+
+def multiply(isa: Isa, product: Product, vectors: int) -> Callable[..., None]:
+    """Rows times one panel, into a strip of sums.
+
+    On the way it prefetches, from `ahead`, its share of a panel that `all_rows` will fetch together.
+    """
+    register, width = vector(I32, isa.lanes), isa.vector_bytes
+
+    def body(
+        code: Code,
+        address: Int,
+        weights: Int,
+        start: Int,
+        row_offsets: Int,
+        rows: Int,
+        sums: Int,
+        ahead: Int,
+        all_rows: Int,
+    ) -> None:
+        panel = code.record(Panel, address)
+        pace = code.min((all_rows + vectors * width * isa.tile_rows - 1) // all_rows, 64)
+        upcoming = Variable(code, ahead)
+
+        def tile(top: Int, height: int) -> None:
+            starts = [start + code.read(row_offsets, top + n, I32) for n in range(height)]
+            initial = [code.load(register, weights, n * width) for n in range(vectors)]
+            totals = [[Variable(code, value) for value in initial] for _ in starts]
+            with code.loop(0, panel.steps) as index:
+                offset = code.read(panel.offsets, index, I32)
+                words = weights + index * (vectors * width)
+                b = [code.load(register, words, (vectors + n) * width) for n in range(vectors)]
+                code.prefetch(upcoming.get())
+                upcoming.set(upcoming.get() + pace)
+                for row, row_totals in zip(starts, totals, strict=True):
+                    a = code.splat(code.load(I32, row, offset), isa.lanes)
+                    for total, column in zip(row_totals, b, strict=True):
+                        total.set(step(code, product, total.get(), a, column))
+            first = sums + top * STRIP_PITCH
+            for row, row_totals in enumerate(totals):
+                for n, total in enumerate(row_totals):
+                    code.store(total.get(), first, row * STRIP_PITCH + n * width)
+
+        done = code.int(0)
+        for height in sorted({isa.tile_rows, 4, 2, 1}, reverse=True):
+            stop = rows - (rows - done) % height
+            with code.loop(done, stop, height) as top:
+                tile(top, height)
+            done = stop
+
+    return vector_kernel(isa, body)
+
+
+def convert(isa: Isa, dtype: str, target: str) -> Callable[..., None]:
+    """Copies elements for `drivers.stage`, in whole vectors."""
+    kind = element(dtype)
+    lanes = isa.vector_bytes // size_of(element(target))
+
+    def body(code: Code, to: Int, source: Int, count: Int) -> None:
+        with code.loop(0, count, lanes) as index:
+            values = code.load(vector(kind, lanes), source, index * size_of(kind))
+            converted = convert_elements(code, values, dtype, target)
+            code.store(converted, to, index * size_of(element(target)))
+
+    return vector_kernel(isa, body)
+
+
+def pack(
+    isa: Isa, product: Product, vectors: int, shifted: bool, by_column: bool
+) -> Callable[..., None]:
+    """Makes a panel of a matrix that is known only at run time.
+
+    The matrix is contiguous `by_column`, along the summed axis, or else across columns.
+    `shifted` says that the activations are moved by 128.
+    """
+    dtype = "float32" if product.depth == 1 else "int8"
+    kind, depth, lanes = element(dtype), product.depth, isa.lanes
+
+    def from_columns(code: Code, start: Int, stride: Int, count: Int, left: Int) -> Value:
+        last = code.splat(code.ir.trunc((count - 1).value, I32), lanes)
+        positions = code.overloaded("smin", code.iota(lanes), last)
+        word = element(f"int{8 * depth * size_of(kind)}")
+        values = code.view(code.gather(word, start, positions, stride), kind)
+        places = vector(I8, depth * lanes)(list(range(depth)) * lanes)
+        limit = code.splat(code.ir.trunc(code.min(left, depth).value, I8), depth * lanes)
+        return code.ir.select(code.ir.icmp_signed("<", places, limit), values, values.type(None))
+
+    def from_rows(code: Code, start: Int, stride: Int, left: Int) -> Value:
+        rows = []
+        for row in range(depth):
+            values = code.load(vector(kind, lanes), start, code.min(left - 1, row) * stride)
+            rows.append(code.ir.select(left > row, values, values.type(None)))
+        return code.interleave(rows)
+
+    def body(code: Code, address: Int, panel: Int, matrix: Int, columns: Int) -> None:
+        b = code.record(Matrices, address)
+        zero = vector(I32, lanes)(None)
+        with code.loop(0, vectors) as part:
+            to, total = panel + part * isa.vector_bytes, Variable(code, zero)
+            with code.loop(0, b.depth, depth) as index:
+                start = matrix + part * lanes * b.column_stride + index * b.depth_stride
+                left = b.depth - index
+                if by_column:
+                    values = from_columns(
+                        code, start, b.column_stride, columns - part * lanes, left
+                    )
+                else:
+                    values = from_rows(code, start, b.depth_stride, left)
+                words = code.view(convert_elements(code, values, dtype, product.weights), I32)
+                code.store(words, to, (index // depth + 1) * (vectors * isa.vector_bytes))
+                if shifted:
+                    moved_zero = code.view(code.splat(I8(-128), lanes * WORD), I32)
+                    total.set(step(code, product, total.get(), moved_zero, words))
+            code.store(code.ir.sub(zero, total.get()), to)
+
+    return vector_kernel(isa, body)

@@ -1,0 +1,71 @@
+"""What the planner of each kind of step is given, and what it gives back."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from gq.backends.cpu import native
+from gq.backends.cpu.heap import Heap, address_of
+from gq.backends.cpu.isa import Isa
+from gq.backends.cpu.jobs import Task
+from gq.runtime.views import Buffer, View
+
+T = TypeVar("T")
+
+_ITEMS_PER_THREAD = 4  # enough to even out a thread that starts late or runs slowly
+_LEAST_ITEM_CYCLES = 6000  # handing work to another core costs about as much
+
+
+class Planned(NamedTuple):
+    kernel: str
+    task: Task
+    scratch_bytes: int
+
+
+@dataclass
+class Weights:
+    """The packed weights that an engine's plans share."""
+
+    heap: Heap = field(default_factory=lambda: Heap(1 << 18))
+    _packed: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._packed:
+            self._packed[key] = make()
+        return self._packed[key]
+
+
+@dataclass
+class Site:
+    """One plan in the making."""
+
+    isa: Isa
+    threads: int
+    weights: Weights
+    heap: Heap
+    places: dict[Buffer, int]
+
+    def kernel(self, name: str, *parameters: Hashable) -> int:
+        return native.address(name, self.isa, *parameters)
+
+    def address(self, view: View) -> int:
+        buffer = view.buffer
+        if buffer.data is not None and buffer not in self.places:
+            self.places[buffer] = self.heap.put(buffer.data)
+        return self.places[buffer] + view.offset * buffer.itemsize
+
+    def table_address(self, view: View) -> int:
+        """No read leaves a table, so a constant one, which may be huge, needs no padded copy."""
+        if view.buffer.data is None:
+            return self.address(view)
+        return address_of(view.buffer.data) + view.offset * view.buffer.itemsize
+
+    def items_for(self, cycles: float) -> int:
+        """How many pieces work of about this length is best cut into."""
+        if self.threads == 1:
+            return 1
+        items = max(min(int(cycles / _LEAST_ITEM_CYCLES), _ITEMS_PER_THREAD * self.threads), 1)
+        return items if items < self.threads else items - items % self.threads
+
+    def task(self, driver: str, job: tuple[int, ...], items: int) -> Task:
+        return Task(self.kernel(driver), self.heap.records(job), items)

@@ -1,0 +1,82 @@
+"""Planning depthwise convolutions and pools."""
+
+import math
+
+import numpy as np
+
+from gq.backends.cpu import images
+from gq.backends.cpu.elementwise import finisher
+from gq.backends.cpu.heap import ceil_div, round_up
+from gq.backends.cpu.jobs import HEADER, STRIP, STRIP_PITCH, Source, Windows
+from gq.backends.cpu.packing import exact_product, pack_depthwise
+from gq.backends.cpu.site import Planned, Site
+from gq.runtime.program import ConvStep, PoolStep, WindowStep
+
+_CHUNK_PIXELS = 64
+_LONGEST_ROW = 128
+_SPARE_PIXELS = 4  # a depthwise tile may run past the end of a row
+
+
+def is_depthwise(step: ConvStep) -> bool:
+    return step.groups == step.image.shape[-1] == step.shape[-1] and step.groups > 1
+
+
+def plan_depthwise(site: Site, step: ConvStep) -> Planned:
+    dtype, isa = step.image.dtype, site.isa
+    product = exact_product(isa, dtype)
+    weights = site.weights.once(
+        (step.weights, "depthwise", dtype),
+        lambda: pack_depthwise(site.weights.heap, isa, dtype, step.filters),
+    )
+    source = images.source_of(site, step)
+    source = source._replace(fill=images.fill_row(site, step.fill, dtype, source.channels, 1))
+    kernel = site.kernel("windows.depthwise", product, dtype)
+    planned = _plan(site, step, source, kernel, weights, STRIP_PITCH)
+    _, span = images.patch_size(source, 1, min(source.output_width, _LONGEST_ROW) + _SPARE_PIXELS)
+    words = ceil_div(step.geometry.size[0], product.depth) * span * STRIP_PITCH
+    return Planned(f"depthwise_{product.name}", planned.task, planned.scratch_bytes + words)
+
+
+def plan_pool(site: Site, step: PoolStep) -> Planned:
+    dtype = np.dtype(step.image.dtype)
+    widens = step.reducer == "sum" and dtype.itemsize < 4
+    sums = np.dtype(np.int32) if widens else dtype
+    kernel = site.kernel("windows.pool", step.reducer, dtype.name, sums.name)
+    return _plan(site, step, images.source_of(site, step), kernel, 0, STRIP * sums.itemsize)
+
+
+def _plan(
+    site: Site, step: WindowStep, source: Source, kernel: int, weights: int, pitch: int
+) -> Planned:
+    work = math.prod(step.geometry.size) + len(step.formula.instructions)
+    wanted = site.items_for(math.prod(step.shape) * work / (3 * site.isa.lanes))
+    # Small images are split by channel, as the layers around them are.
+    shares = 1
+    if images.output_pixels(source) < source.channels:
+        shares = min(wanted, ceil_div(source.channels, STRIP))
+    share = round_up(ceil_div(source.channels, shares), STRIP)
+    pixels = ceil_div(images.output_pixels(source), ceil_div(wanted, shares))
+    if source.output_width > _LONGEST_ROW:
+        pixels = min(pixels, _LONGEST_ROW)
+    source = images.with_blocks(source, pixels, joins_images=True)
+    chunk = max(_CHUNK_PIXELS // source.block_width, 1)
+    words = HEADER + (chunk * source.block_width + _SPARE_PIXELS) * pitch
+    (size_y, size_x), (gap_y, gap_x) = step.geometry.size, step.geometry.dilation
+    finish, operands = finisher(site, step)
+    job = Windows(
+        source=site.heap.records(source),
+        reduce=kernel,
+        weights=weights,
+        size_y=size_y,
+        size_x=size_x,
+        gap_y=gap_y,
+        gap_x=gap_x,
+        share=share,
+        chunk=chunk,
+        finish=finish,
+        operands=operands,
+        pitch=pitch,
+        words=words,
+    )
+    items = images.block_count(source) * ceil_div(source.channels, share)
+    return Planned("pool", site.task("drivers.windows", job, items), words)
