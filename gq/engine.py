@@ -10,7 +10,8 @@ import numpy as np
 
 from gq.backends.devices import open_device
 from gq.errors import DeviceError, InputError
-from gq.formats.pixels import on_pixels, pixel_layout
+from gq.formats.datasets.images import pixel_layout
+from gq.formats.pixels import on_pixels
 from gq.ir import Expr, Function, IRModule, TensorType
 from gq.passes.pipelines import prepare
 from gq.runtime.backend import Launch, Plan

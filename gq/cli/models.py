@@ -54,7 +54,9 @@ def quantize(
 ) -> None:
     """Quantize a float model to int8, check it and save it."""
     from gq.cli.tables import print_quantization
+    from gq.formats.models import check_name
 
+    check_name(output)
     check_output(output, model, calibration)
     options = {name: _value(text) for name, text in assignments(settings, "--set").items()}
     named = {"min_sqnr": min_sqnr, "skip_layers": skip or None, "preset": preset}

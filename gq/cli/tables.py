@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gq.reports.comparison import Comparison
     from gq.reports.inspection import Inspection, Layer
 
+_LAUNCH_COLUMNS = "layer", "kernel", "M ops", "kB", "ms", "floor ms", "x floor", "TOPS"
 _SHOWN_ROWS = 10
 _SHOWN_VALUES = 5
 
@@ -76,8 +77,7 @@ def print_benchmark(benchmark: Benchmark) -> None:
     for timing in benchmark.timings:
         if timing.launches:
             say(f"Launches at {_settings(timing.sizes or {'batch': timing.batch})}:")
-            header = "layer", "kernel", "M ops", "kB", "ms", "floor ms", "x floor", "TOPS"
-            print_table(header, map(_launch_row, timing.launches), text_columns=2)
+            print_table(_LAUNCH_COLUMNS, map(_launch_row, timing.launches), text_columns=2)
             say()
     if roof := benchmark.roof:
         say(

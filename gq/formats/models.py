@@ -45,10 +45,14 @@ def load(source: Any, example_inputs: Any = None) -> IRModule:
 
 def save(model: IRModule | Function | Expr, path: str | os.PathLike[str]) -> None:
     """Write a .gq file. If that fails, an earlier file at `path` stays whole."""
-    if Path(path).suffix.lower() == ".onnx":
-        raise FormatError(f"{path} would hold a .gq model; name it .gq, or export it as ONNX")
+    check_name(path)
     with replacing(path) as scratch:
         scratch.write_bytes(native.to_bytes(IRModule.from_expr(model)))
+
+
+def check_name(path: str | os.PathLike[str]) -> None:
+    if Path(path).suffix.lower() == ".onnx":
+        raise FormatError(f"{path} would hold a .gq model; name it .gq, or export it as ONNX")
 
 
 def export(model: Any, path: str | os.PathLike[str]) -> None:

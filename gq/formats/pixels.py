@@ -4,16 +4,7 @@ import numpy as np
 
 from gq import ops
 from gq.formats.datasets.images import ImageFormat
-from gq.ir import Constant, Function, IRModule, TensorType, Var, dims
-
-
-def pixel_layout(model: IRModule, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The transpose that takes a batch of images of `shape` to the model's own layout."""
-    declared = model.main.params[0].shape
-    for axes in [(0, 1, 2, 3), (0, 3, 1, 2), (0, 2, 3, 1)]:
-        if len(shape) == 4 and all(map(dims.may_equal, declared, (shape[axis] for axis in axes))):
-            return axes
-    return (0, 1, 2, 3)
+from gq.ir import Constant, Function, IRModule, TensorType, Var
 
 
 def on_pixels(model: IRModule, axes: tuple[int, ...]) -> Function:

@@ -31,6 +31,12 @@ def test_the_normalisation_is_stored_and_applied(photo, tmp_path):
     np.testing.assert_allclose(actual[0].transpose(1, 2, 0), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("pixels", [PIXELS, PIXELS[None], PIXELS.transpose(2, 0, 1)[None]])
+def test_arrays_of_pixels_are_normalised_like_files(photo, pixels):
+    model = with_normalization(image_model(), "imagenet", bgr=True)
+    np.testing.assert_array_equal(read(pixels, model), read(photo, model), strict=True)
+
+
 def test_a_folder_may_hold_every_kind_of_image_and_strays(tmp_path):
     grey = Image.new("RGB", (30, 20), (100, 100, 100))
     grey.save(tmp_path / "a.JPEG")

@@ -30,6 +30,12 @@ def test_batches_are_joined_in_order(run, rows, batch_size):
     np.testing.assert_array_equal(outputs["output"], rows * 2, strict=True)
 
 
+def test_a_generator_may_reuse_its_array(run):
+    buffer = np.empty(4, np.float32)
+    rows = (np.positive(row, out=buffer) for row in ROWS)
+    np.testing.assert_array_equal(run(-X, rows)["output"], -ROWS)
+
+
 def test_any_name_is_a_key(run):
     names = ["file", "allow_pickle", "../up/é:0", "/root", "a b.npy", "<b>&"]
     model = Function([X], Tuple([X + i for i in range(len(names))]), output_names=names)

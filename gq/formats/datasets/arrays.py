@@ -46,12 +46,12 @@ class StoredArray:
 
 
 def split(array: np.ndarray, rows: int) -> Iterator[np.ndarray]:
-    """`array`, `rows` rows at a time. An empty array is one empty block."""
-    return (array[start : start + rows] for start in range(0, max(len(array), 1), rows))
+    """Copies of `rows` rows at a time, at least one: a generator may reuse its array."""
+    return (array[start : start + rows].copy() for start in range(0, max(len(array), 1), rows))
 
 
 def open_npy(path: Path) -> StoredArray:
-    return StoredArray(path, partial(path.open, "rb"))
+    return StoredArray(path, lambda: path.open("rb"))
 
 
 @contextmanager

@@ -72,7 +72,7 @@ class Dataset:
         if isinstance(self._source, Dataset):
             return self._source._blocks()
         items = read_items(self._source, self._model)
-        return _never_empty(read_blocks(items, self._types, finite=True))
+        return _never_empty(read_blocks(items, self._model, finite=True))
 
 
 def stream_batches(
@@ -82,9 +82,8 @@ def stream_batches(
 
     With `whole`, arrays that fit the model as they are make one batch.
     """
-    types = model.main.input_types
-    blocks = read_blocks(read_items(source, model), types, finite=False, whole=whole)
-    return _batches(blocks, types, size)
+    blocks = read_blocks(read_items(source, model), model, finite=False, whole=whole)
+    return _batches(blocks, model.main.input_types, size)
 
 
 def count_samples(source: Any, model: IRModule) -> int | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gq.errors import ConfigError, FormatError, InputError
-from gq.ir import IRModule, TensorType
+from gq.ir import IRModule, TensorType, dims
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -75,7 +75,7 @@ def with_normalization(
 
 
 def read_image(path: Path, model: IRModule) -> np.ndarray:
-    """The file as a batch of one for `model`."""
+    """The file as a batch of one for `model`, still in uint8."""
     declared = _image_input(model)
     if declared.is_float and "images" not in model.attrs:
         raise InputError(
@@ -89,13 +89,32 @@ def read_image(path: Path, model: IRModule) -> np.ndarray:
     sizes = zip(fixed, format.size or (image.height, image.width), strict=True)
     height, width = (size if isinstance(size, int) else free for size, free in sizes)
     pixels = np.atleast_3d(np.asarray(_fit(image, width, height, format.crop)))
-    pixels = pixels[..., ::-1] if format.bgr else pixels
-    pixels = pixels if _is_channels_last(declared) else pixels.transpose(2, 0, 1)
-    if declared.is_float:
-        shape = (-1,) if _is_channels_last(declared) else (-1, 1, 1)
-        mean, std = (np.array(v, np.float32).reshape(shape) for v in (format.mean, format.std))
-        pixels = (pixels.astype(np.float32, order="C") / np.float32(255) - mean) / std
-    return pixels[None]
+    if format.bgr and not declared.is_float:
+        pixels = pixels[..., ::-1]
+    return (pixels if _is_channels_last(declared) else pixels.transpose(2, 0, 1))[None]
+
+
+def takes_pixels(model: IRModule) -> bool:
+    """True if uint8 RGB pixels may stand for the model's float input."""
+    return "images" in model.attrs and _image_input(model).is_float
+
+
+def pixel_layout(model: IRModule, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The transpose that takes a batch of images of `shape` to the model's own layout."""
+    sample = _image_input(model).shape[1:]
+    for axes in [(0, 1, 2, 3), (0, 3, 1, 2), (0, 2, 3, 1)]:
+        if len(shape) == 4 and all(map(dims.may_equal, sample, (shape[i] for i in axes[1:]))):
+            return axes
+    return (0, 1, 2, 3)
+
+
+def normalized(pixels: np.ndarray, model: IRModule) -> np.ndarray:
+    """RGB `pixels` in the model's layout, as float32 under its stored normalisation."""
+    format = ImageFormat(**model.attrs["images"])
+    shape = (-1,) if _is_channels_last(_image_input(model)) else (-1, 1, 1)
+    mean, std = (np.array(v, np.float32).reshape(shape) for v in (format.mean, format.std))
+    pixels = np.flip(pixels, -len(shape)) if format.bgr else pixels
+    return (pixels.astype(np.float32, order="C") / np.float32(255) - mean) / std
 
 
 def _image_input(model: IRModule) -> TensorType:

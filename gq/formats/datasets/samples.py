@@ -9,8 +9,9 @@ import numpy as np
 
 from gq.errors import InputError
 from gq.formats.datasets.arrays import StoredArray, split
+from gq.formats.datasets.images import normalized, pixel_layout, takes_pixels
 from gq.formats.datasets.sources import Item
-from gq.ir import Dim, Shape, TensorType, dims
+from gq.ir import Dim, IRModule, Shape, TensorType, dims
 from gq.ir.sizes import match_sizes
 from gq.runtime.inputs import conform
 
@@ -52,16 +53,16 @@ def batch_axis(types: Types) -> Dim | None:
 
 
 def read_blocks(
-    items: Iterable[Item], types: Types, *, finite: bool, whole: bool = False
+    items: Iterable[Item], model: IRModule, *, finite: bool, whole: bool = False
 ) -> Iterator[Block]:
     """Checked blocks of a few megabytes. With `whole`, an item that fits the model is one call."""
+    types = model.main.input_types
     if not types:
         raise InputError("the model has no inputs, so it takes no data")
     start = 0
     for origin, value in items:
         try:
-            for block in _cut(_by_name(value, types), types, whole):
-                block = _converted(block, types)
+            for block in _read(_by_name(value, types), model, whole):
                 if finite and (fault := _first_nonfinite(block)):
                     start += fault[0]
                     raise InputError(f"input {fault[1]!r} holds NaN or infinity; remove the sample")
@@ -110,6 +111,19 @@ def _as_array(name: str, value: Any) -> Array:
             "Samples of differing sizes go in a list, or in a file each"
         )
     return array
+
+
+def _read(arrays: dict[str, Array], model: IRModule, whole: bool) -> Iterator[Block]:
+    types = model.main.input_types
+    (name, first), *_ = arrays.items()
+    if first.dtype != np.uint8 or not takes_pixels(model):
+        yield from (_converted(block, types) for block in _cut(arrays, types, whole))
+        return
+    axes = pixel_layout(model, (1, *first.shape[-3:]))
+    stored = TensorType(types[name].shape[axes.index(axis)] for axis in range(4))
+    for block in _cut(arrays, {name: stored}, whole):
+        pixels = np.moveaxis(block.arrays[name], [axis - 4 for axis in axes], range(-4, 0))
+        yield _converted(Block({name: normalized(pixels, model)}, block.is_call), types)
 
 
 def _cut(arrays: dict[str, Array], types: Types, whole: bool) -> Iterator[Block]:

@@ -1,7 +1,9 @@
 """Finding the items of a dataset: the groups of arrays that the user gave together."""
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from gq.formats.datasets.images import IMAGE_SUFFIXES, read_image
 from gq.ir import IRModule
 
 _ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
+_IMAGES_AT_ONCE = 16
 
 
 class Item(NamedTuple):
@@ -34,11 +37,11 @@ def read_items(source: Any, model: IRModule) -> Iterator[Item]:
             f"a dataset is a dict of arrays, an iterable of those, an array or a path, "
             f"not {type(source).__name__}"
         ) from None
-    for entry in entries:
-        if isinstance(entry, str | os.PathLike):
-            yield from _read_path(Path(entry), model)
+    for are_images, group in itertools.groupby(_without_folders(entries, model), _is_image):
+        if are_images:
+            yield from _read_images(group, model)
         else:
-            yield Item("", entry)
+            yield from (item for entry in group for item in _read_entry(entry, model))
 
 
 def list_files(folder: Path, model: IRModule) -> list[Path]:
@@ -73,23 +76,33 @@ def _is_one_file_per_input(path: Path, model: IRModule) -> bool:
     return len(names) > 1 and {f"{name}.npy" for name in names} <= {f.name for f in path.iterdir()}
 
 
-def _read_path(path: Path, model: IRModule) -> Iterator[Item]:
-    for part in list_files(path, model):
-        if part.is_dir():
-            names = model.main.input_types
-            yield Item(str(part), {name: open_npy(part / f"{name}.npy") for name in names})
-        else:
-            yield from _read_file(part, model)
+def _without_folders(entries: Iterator[Any], model: IRModule) -> Iterator[Any]:
+    for entry in entries:
+        is_path = isinstance(entry, str | os.PathLike)
+        yield from list_files(Path(entry), model) if is_path else [entry]
 
 
-def _read_file(path: Path, model: IRModule) -> Iterator[Item]:
-    suffix = path.suffix.lower()
-    if suffix == ".npz":
-        with open_npz(path) as arrays:
-            yield Item(str(path), arrays)
-    elif suffix == ".npy":
-        yield Item(str(path), open_npy(path))
-    elif suffix in IMAGE_SUFFIXES:
-        yield Item(str(path), read_image(path, model))
+def _is_image(entry: Any) -> bool:
+    return isinstance(entry, Path) and entry.suffix.lower() in IMAGE_SUFFIXES
+
+
+def _read_images(paths: Iterator[Path], model: IRModule) -> Iterator[Item]:
+    """On several threads, since decoding a photograph takes longer than running a model on it."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _IMAGES_AT_ONCE)) as pool:
+        while some := list(itertools.islice(paths, _IMAGES_AT_ONCE)):
+            yield from list(pool.map(lambda path: Item(str(path), read_image(path, model)), some))
+
+
+def _read_entry(entry: Any, model: IRModule) -> Iterator[Item]:
+    if not isinstance(entry, Path):
+        yield Item("", entry)
+    elif entry.is_dir():
+        names = model.main.input_types
+        yield Item(str(entry), {name: open_npy(entry / f"{name}.npy") for name in names})
+    elif entry.suffix.lower() == ".npz":
+        with open_npz(entry) as arrays:
+            yield Item(str(entry), arrays)
+    elif entry.suffix.lower() == ".npy":
+        yield Item(str(entry), open_npy(entry))
     else:
-        raise FormatError(f"{path} is not an .npz, .npy or image file, or a folder of those")
+        raise FormatError(f"{entry} is not an .npz, .npy or image file, or a folder of those")

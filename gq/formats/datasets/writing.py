@@ -18,7 +18,7 @@ class GrowingArray:
     """Rows that wait in a temporary file in `folder` until their number is known."""
 
     def __init__(self, folder: Path) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_CHUNK_BYTES, dir=folder)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_CHUNK_BYTES, dir=str(folder))  # noqa: SIM115
         self._runs: list[list[int]] = []  # the shape of each run of rows that are alike
         self._dtype = np.dtype(np.float32)
 

@@ -63,8 +63,9 @@ class Encoder:
         raise TypeError(f"{type(value).__name__} is neither plain data nor a named operator")
 
     def _fields(self, record: Any) -> dict[str, Any]:
-        fields = {name: getattr(record, name) for name in field_types(type(record))}
-        _check_fields(type(record), fields)
+        cls: type = type(record)
+        fields = {name: getattr(record, name) for name in field_types(cls)}
+        _check_fields(cls, fields)
         return {name: self(value) for name, value in fields.items()}
 
 
