@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gq import ops
-from gq.ir import Call, Expr
+from gq.ir import Call, Expr, Literal
 from gq.ops.base import limits
 from gq.quantization.config import QConfig
 from gq.quantization.scaled import Encode, Scaled, Sum, Term, compact, constant
@@ -20,16 +20,18 @@ _SHORTEST_SHARED_SHIFT = 26
 
 def requantize(value: Sum, encode: Encode, config: QConfig) -> Expr | None:
     """`encode(value)` in integers alone, unless 64 bits could overflow."""
+    if any(term.values.type.is_float for term in value.terms):
+        return None
     steps = value.times(encode.factor).plus(encode.offset)
     if config.integer_sections:  # Relay's ratios are float32
         terms = [replace(t, scale=compact(t.scale.astype(np.float32))) for t in steps.terms]
         steps = replace(steps, terms=terms)
     low, high = _bounds(value, encode)
     first = steps.terms[0]
-    is_same_grid = len(steps.terms) == 1 and first.integers.dtype == encode.dtype
+    is_same_grid = len(steps.terms) == 1 and first.values.dtype == encode.dtype
     if is_same_grid and (first.scale == 1).all() and np.abs(steps.offset).max() < 1e-6:
         if first.reach <= encode.high and (low == encode.low).all() and (high == encode.high).all():
-            return first.integers
+            return first.values
     shift, is_pure = _choose_shift(steps, config)
     if shift.min() < 0 or steps.times(2.0**shift).largest >= 2**62:
         return None
@@ -37,7 +39,7 @@ def requantize(value: Sum, encode: Encode, config: QConfig) -> Expr | None:
     offset = np.floor(steps.offset * 2.0**shift + half * 2.0**shift)
     pairs: list[Expr] = []
     for term in steps.terms:
-        pairs += [term.integers, constant(np.floor(term.scale * 2.0**shift + 0.5), "int32")]
+        pairs += [term.values, constant(np.floor(term.scale * 2.0**shift + 0.5), "int32")]
     if config.rounding == "TONEAREST" and not is_pure:
         pairs += _less_one_if_negative(offset - half * 2.0**shift, pairs)
     op = ops.Requantize(encode.dtype, int(low.min()), int(high.max()))
@@ -78,7 +80,8 @@ def lower(node: Call, config: QConfig) -> Expr | None:
 
 def _quantize(x: Expr, encode: Encode, config: QConfig) -> Expr:
     op = ops.Quantize(encode.dtype, encode.low, encode.high, True, config.ties_away)
-    factor, offset = constant(encode.factor, "float32"), encode.offset
+    factor = Literal(np.float32(1)) if (encode.factor == 1).all() else constant(encode.factor, "float32")
+    offset = encode.offset
     if offset.ndim or offset != np.rint(offset) or abs(offset) > 2**16:
         # One float addend is cheaper in a kernel than a zero point and two bounds a channel.
         x, offset = x + constant(offset / encode.factor, "float32"), np.zeros(())
@@ -86,15 +89,19 @@ def _quantize(x: Expr, encode: Encode, config: QConfig) -> Expr:
 
 
 def _dequantize(value: Sum) -> Expr:
-    first, *rest = (
-        ops.Dequantize()(term.integers, constant(term.scale, "float32"), constant(0, "int32"))
-        for term in value.terms
-    )
+    first, *rest = map(_real_value, value.terms)
     total: Expr = first + constant(value.offset, "float32") if value.offset.any() else first
     total = sum(rest, total)
     if (value.low, value.high) == (0, math.inf):
         return ops.Relu()(total)
     return ops.Clip(value.low, value.high)(total) if value.is_clipped else total
+
+
+def _real_value(term: Term) -> Expr:
+    scale = constant(term.scale, "float32")
+    if term.values.type.is_float:
+        return term.values * scale
+    return ops.Dequantize()(term.values, scale, constant(0, "int32"))
 
 
 def _bounds(value: Sum, encode: Encode) -> tuple[np.ndarray, np.ndarray]:

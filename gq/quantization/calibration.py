@@ -14,7 +14,7 @@ from gq.progress import Progress, silent
 from gq.quantization.config import QConfig, resolve_config
 from gq.quantization.grids import Statistics, data_grid, factor_grids, symmetric_grid
 from gq.quantization.moments import Blocking, Moments
-from gq.quantization.points import channel_axis, unmarked
+from gq.quantization.points import annotation_of, channel_axis, unmarked
 from gq.quantization.running import Runner
 from gq.quantization.table import Grid, ScaleTable
 from gq.quantization.tensors import Tensor, find_tensors, operand_keys
@@ -66,10 +66,8 @@ def calibrate(
 def fit_table(
     mod: IRModule, samples: Samples | None, config: QConfig, progress: Progress
 ) -> ScaleTable:
-    if "annotation" not in mod.attrs:
-        raise QuantizationError("calibrate takes the model that annotate returns")
+    table = ScaleTable(float_layers=dict(annotation_of(mod)["float_layers"]))
     tensors, layers = find_tensors(mod.main.body)
-    table = ScaleTable(float_layers=dict(mod.attrs["annotation"]["float_layers"]))
     if samples is None and config.needs_data and tensors:
         raise QuantizationError(
             f"calibrate_mode={config.calibrate_mode!r} needs a dataset: pass some 100 samples of "

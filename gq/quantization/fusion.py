@@ -39,6 +39,10 @@ def _linear(node: Call, values: list[Sum | None], config: QConfig) -> Sum | None
             return _clipped(value, 0, math.inf)
         case ops.Clip(low, high), [Sum() as value] if low <= high:
             return _clipped(value, low, high)
+        case ops.Divide(), [Sum() as value, None] if not value.is_clipped:
+            divisor = node.args[1]
+            is_fixed = isinstance(divisor, Constant) and divisor.data.size and divisor.data.all()
+            return value.times(1 / evaluate(divisor).astype(np.float64)) if is_fixed else None
         case ops.Add() | ops.Subtract() | ops.Multiply(), _:
             pass
         case _:
@@ -91,7 +95,7 @@ def _averaged(node: Call, value: Sum | None) -> Sum | None:
             count = dims.product(node.args[0].shape[axis] for axis in axes)
             if not isinstance(count, int) or not 0 < count * term.reach < 2**31:
                 return None
-            total = ops.Reduce("sum", axes)(term.integers.astype("int32"))
+            total = ops.Reduce("sum", axes)(term.values.astype("int32"))
             return Sum.single(total, term.scale / count, count * term.reach, value.offset)
         case ops.AvgPool(window, layout="") if set(varying[2:]) == {1}:
             spatial, reach = node.args[0].shape[2:], math.prod(window.size) * term.reach
@@ -99,7 +103,7 @@ def _averaged(node: Call, value: Sum | None) -> Sum | None:
                 return None
             inside_only = ops.AvgPool(window, (0,) * len(window.padding))
             counts, inside = (evaluate(pool.counts(spatial)) for pool in (node.op, inside_only))
-            total = ops.Pool("sum", window)(term.integers)
+            total = ops.Pool("sum", window)(term.values)
             return Sum.single(total, term.scale / counts, reach, value.offset * (inside / counts))
     return None
 
@@ -115,7 +119,7 @@ def _gated(encode: Encode, product: Expr) -> Expr | None:
             continue
         if image.shape != product.shape or gate.shape == product.shape:
             continue
-        steps = term.integers.astype("float32")
+        steps = term.values.astype("float32")
         if value.offset.any():
             steps = steps + constant(value.offset / term.scale, "float32")
         factors = gate * constant(term.scale * encode.factor, "float32")
@@ -146,10 +150,10 @@ def _in_section(node: Call, values: list[Sum | None], config: QConfig) -> Sum | 
         return _rounded_average(node, first)
     if isinstance(op, ops.Multiply):
         reach = first.reach * terms[1].reach
-        product = first.integers.astype("int32") * terms[1].integers.astype("int32")
+        product = first.values.astype("int32") * terms[1].values.astype("int32")
         return Sum.single(product, first.scale * terms[1].scale, reach) if reach < 2**31 else None
-    dtype = np.result_type(*(term.integers.dtype for term in terms))
-    return Sum.single(op(*(term.integers.astype(dtype) for term in terms)), first.scale, reach)
+    dtype = np.result_type(*(term.values.dtype for term in terms))
+    return Sum.single(op(*(term.values.astype(dtype) for term in terms)), first.scale, reach)
 
 
 def _rounded_average(node: Call, term: Term) -> Sum | None:
@@ -162,5 +166,5 @@ def _rounded_average(node: Call, term: Term) -> Sum | None:
     lift = 2 * term.reach + 1
     if not isinstance(count, int) or not 0 < count * 2 * lift < 2**31:
         return None
-    doubled = node.op((term.integers.astype("int32") << 1) + lift)
+    doubled = node.op((term.values.astype("int32") << 1) + lift)
     return Sum.single((doubled >> 1) - term.reach, term.scale, term.reach)

@@ -5,7 +5,7 @@ import numpy as np
 from gq import ops
 from gq.ir import Call, Constant, Expr, Kind, dims
 from gq.passes.views import matching_runs
-from gq.quantization.scaled import Encode
+from gq.quantization.scaled import Encode, Sum
 
 _MOST_MOVES = 32
 # Rounding a whole tensor to take a slice of it pays while the slice is at least this share.
@@ -40,17 +40,22 @@ def hoist_encoding(node: Call) -> Expr | None:
 
 def absorb_constants(node: Call) -> Expr | None:
     """Fold the constant factors and addends ahead of a rounding into it."""
-    match node:
-        case Call(Encode() as encode, (Call(op, (x, Constant(data))),)):
-            if x.shape != node.shape or encode.moves >= _MOST_MOVES or not _is_moderate(data):
-                return None
-            if isinstance(op, ops.Add):
-                return encode.moved(encode.factor, encode.offset + data * encode.factor)(x)
-            if isinstance(op, ops.Multiply | ops.Divide) and data.all():
-                power = 1 if isinstance(op, ops.Multiply) else -1
-                factor = encode.factor * data.astype(np.float64) ** power
-                return encode.moved(factor, encode.offset)(x) if _is_moderate(1 / factor) else None
-    return None
+    encode = node.op
+    if not isinstance(encode, Encode) or encode.moves >= _MOST_MOVES:
+        return None
+    match node.args[0]:
+        case Call(ops.Add(), (x, Constant(addend))):
+            scale = np.ones(())
+        case Call(ops.Multiply(), (x, Constant(scale))):
+            addend = np.zeros(())
+        case source if (value := Sum.of(source)) and (term := value.only_term):
+            x, scale, addend = term.values, term.scale, value.offset
+        case _:
+            return None
+    factor = encode.factor * scale
+    if x.type != node.args[0].type or not factor.all() or not _is_moderate(factor, 1 / factor, addend):
+        return None
+    return encode.moved(factor, encode.offset + addend * encode.factor)(x)
 
 
 def before_view(view: Call, values: np.ndarray) -> np.ndarray | None:
@@ -115,9 +120,9 @@ def _is_large_part(view: Call) -> bool:
     return share >= _SMALLEST_SHARE
 
 
-def _is_moderate(values: np.ndarray) -> bool:
+def _is_moderate(*arrays: np.ndarray) -> bool:
     """False for masks and the like, whose products could overflow float32."""
-    return bool(np.abs(values).max(initial=0) < 1e15)
+    return all(np.abs(array).max() < 1e15 for array in arrays)
 
 
 def _at_rank(values: np.ndarray, rank: int) -> np.ndarray:

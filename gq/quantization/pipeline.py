@@ -1,14 +1,32 @@
 """`gq.quantize`: annotate, calibrate, realize, and check the result."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
-from gq.ir import Expr, Function, IRModule
+from gq import ops
+from gq.errors import ConfigError, QuantizationError
+from gq.formats.datasets import Dataset
+from gq.ir import Expr, Function, IRModule, calls
+from gq.passes import pipelines
 from gq.progress import Progress, silent
 from gq.quantization.annotation import annotate
-from gq.quantization.calibration import calibrate
+from gq.quantization.calibration import Samples, fit_table
+from gq.quantization.checking import Checker, mend
 from gq.quantization.config import QConfig, resolve_config
+from gq.quantization.noise import BEST_DB
+from gq.quantization.points import is_marked
 from gq.quantization.realization import realize
+from gq.quantization.table import ScaleTable
+
+log = logging.getLogger("gq")
+
+# An 8-bit model under the first figure has collapsed, and is mended up to the second.
+COLLAPSED_DB, MENDED_DB = 12.0, 20.0
+_DB_A_BIT = 6.0
+_FEWEST_TO_HOLD_OUT = 48
+_ONE_HELD_OUT_IN = 12
+_MOST_CHECKED = 16
 
 
 def quantize(
@@ -18,7 +36,82 @@ def quantize(
     config: QConfig | None = None,
     progress: Progress = silent,
 ) -> IRModule:
-    """The model in int8, with float inputs and outputs."""
+    """The model in int8, with the same inputs and outputs.
+
+    `params` binds inputs to constant values, `dataset` holds samples of real input, and `config`
+    defaults to the innermost `qconfig` scope. The result is checked against float; what was found
+    and done is in its `attrs["quantization"]`.
+    """
     config = resolve_config(config)
-    annotated = annotate(mod, params, config)
-    return realize(annotated, calibrate(annotated, dataset, config, progress), config)
+    module = IRModule.from_expr(mod)
+    annotated = annotate(module, params, config)
+    if _is_quantized_already(annotated):
+        log.info("the model is quantized already")
+        return pipelines.prepare(module, params)
+    if dataset is None:
+        if config.min_sqnr is not None:
+            raise ConfigError("min_sqnr needs a dataset to measure on")
+        result = realize(annotated, fit_table(annotated, None, config, progress), config)
+    else:
+        with Dataset(dataset, annotated) as data:
+            result = _quantize_and_check(annotated, data, config, progress)
+    _log_record(result.attrs["quantization"])
+    return result
+
+
+def _is_quantized_already(annotated: IRModule) -> bool:
+    layers = [node for node in calls(annotated.main.body) if isinstance(node.op, ops.MatrixOp)]
+    return any(layer.type.is_integer for layer in layers) and not any(map(is_marked, layers))
+
+
+def _quantize_and_check(
+    annotated: IRModule, data: Dataset, config: QConfig, progress: Progress
+) -> IRModule:
+    everything = range(len(data))
+    # Relay's modes are defined over all samples.
+    holds_out = len(data) >= _FEWEST_TO_HOLD_OUT and config.calibrate_mode == "mse"
+    count = min(len(data) // _ONE_HELD_OUT_IN if holds_out else len(data), _MOST_CHECKED)
+    checked = {(2 * index + 1) * len(data) // (2 * count) for index in range(count)}
+    fitted = set(everything) - checked if holds_out else everything
+    table = fit_table(annotated, Samples(data, fitted), config, progress)
+    progress("Checking against float", 0, None)
+    table, sqnr = _check(Checker(annotated, Samples(data, checked), config), table, config, progress)
+    result = realize(annotated, table, config)
+    found = {"sqnr_db": sqnr, "checked_samples": count, "held_out": holds_out}
+    return result.with_attrs(quantization={**result.attrs["quantization"], **found})
+
+
+def _check(
+    checker: Checker, table: ScaleTable, config: QConfig, progress: Progress
+) -> tuple[ScaleTable, dict[str, float]]:
+    """The table, mended if need be, and the SQNR that it gives each output."""
+    sqnr = checker.measure(table)
+    worst = min(sqnr.values(), default=BEST_DB)
+    allowance = _DB_A_BIT * max(8 - min(config.nbit_input, config.nbit_weight), 0)
+    floor, goal = COLLAPSED_DB - allowance, MENDED_DB - allowance
+    if config.min_sqnr is not None:
+        floor = goal = config.min_sqnr
+    if worst >= floor:
+        return table, sqnr
+    if not config.mend and config.min_sqnr is None:
+        log.warning("the model has collapsed to %.1f dB; set mend=True to mend it", worst)
+        return table, sqnr
+    mended = mend(checker, table, goal, progress)
+    sqnr = checker.measure(mended)
+    if min(sqnr.values()) < goal:
+        raise QuantizationError(
+            f"even with its layers in float the model reaches only {min(sqnr.values()):.1f} dB of "
+            f"the {goal:g} dB wanted; lower min_sqnr"
+        )
+    guilty = ", ".join(name for name in mended.float_layers if name not in table.float_layers)
+    log.warning("all in int8, the model reaches %.1f dB, so these stay float: %s", worst, guilty)
+    return mended, sqnr
+
+
+def _log_record(record: Mapping[str, Any]) -> None:
+    for output, sqnr in record["sqnr_db"].items():
+        log.info("SQNR of %s against float: %.1f dB", output, sqnr)
+    for layer, reason in record["float_layers"].items():
+        log.info("left in float: %s: %s", layer, reason)
+    for technique, count in record["applied"].items():
+        log.info("applied to %d layers: %s", count, technique)

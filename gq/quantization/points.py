@@ -1,11 +1,13 @@
 """Quantize points: the marks that annotation leaves for calibration and realization."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from gq import ops
-from gq.ir import Call, Expr, Kind, Op, TensorType, rebuild, require
+from gq.errors import QuantizationError
+from gq.ir import Call, Expr, IRModule, Kind, Op, TensorType, rebuild, require
 
 
 @dataclass(frozen=True)
@@ -84,3 +86,10 @@ class Names:
 
 def display_name(node: Expr) -> str:
     return node.name or (node.op.label if isinstance(node, Call) else "tensor")
+
+
+def annotation_of(module: IRModule) -> dict[str, Any]:
+    """What `annotate` noted about a model."""
+    if not isinstance(module, IRModule) or "annotation" not in module.attrs:
+        raise QuantizationError("this step takes the model that gq.quantization.annotate returns")
+    return module.attrs["annotation"]

@@ -10,6 +10,7 @@ from gq import ops
 from gq.errors import ConfigError
 from gq.ir import Call, Constant, Expr, IRModule, Kind, Var, calls, rebuild, rewrite
 from gq.passes import pipelines
+from gq.passes.algebra import merge_views
 from gq.passes.folding import fold_call
 from gq.quantization.config import QConfig, suggestion
 from gq.quantization.points import Names, display_name, is_layer
@@ -21,7 +22,7 @@ LONGEST_SUM = (2**31 - 1) // (255 * 127)
 def prepare(module: IRModule, params: Mapping[str, Any] | None = None) -> IRModule:
     """The same model with batch norms folded, and each layer in float32 under a name of its own."""
     module = pipelines.simplify(module, params)
-    body = rewrite(module.main.body, _in_float32, _as_matrix_product, fold_call)
+    body = rewrite(module.main.body, _in_float32, _as_matrix_product, _transpose_first, merge_views, fold_call)
     return module.with_main(module.main.with_body(_name_layers(body)))
 
 
@@ -91,6 +92,19 @@ def _as_matrix_product(node: Call) -> Expr | None:
     match node:
         case Call(ops.Dense(), (x, weight)) if is_layer(node) and x.type.rank > 1:
             return None if isinstance(weight, Constant) else ops.BatchMatmul()(x, weight)
+    return None
+
+
+def _transpose_first(node: Call) -> Expr | None:
+    """Swap two last axes ahead of a reshape that keeps them, so that the views around can merge.
+
+    PyTorch's exporter transposes attention's keys between two such reshapes.
+    """
+    match node:
+        case Call(ops.Transpose(axes), (Call(ops.Reshape(), (x,)) as view,)) if len(axes) > 2:
+            *leading, second_last, last = range(len(axes))
+            if axes == (*leading, last, second_last) and x.shape[-2:] == view.shape[-2:]:
+                return ops.reshape(ops.swap_last_axes(x), node.shape)
     return None
 
 

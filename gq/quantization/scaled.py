@@ -12,15 +12,15 @@ from gq.ir import Call, Constant, Expr, Kind, Op, TensorType, broadcast_shapes
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """`integers * scale`, where no integer is larger in magnitude than `reach`."""
+    """`values * scale`, of integers no larger in magnitude than `reach`, or of floats."""
 
-    integers: Expr
+    values: Expr
     scale: np.ndarray
     reach: int
 
     @property
     def is_narrow(self) -> bool:
-        return self.integers.type.itemsize <= 2
+        return self.values.type.itemsize <= 2
 
     @property
     def largest(self) -> float:
@@ -29,7 +29,7 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Scaled(Op):
-    """The real value `clip(offset + sum of terms, low, high)`; its operands are the integers."""
+    """The real value `clip(offset + sum of terms, low, high)`; its operands are their values."""
 
     scales: tuple[np.ndarray, ...]
     reaches: tuple[int, ...]
@@ -38,8 +38,8 @@ class Scaled(Op):
     high: float
     kind, foldable, label = Kind.ELEMENTWISE, False, "scaled"
 
-    def infer(self, *integers: TensorType) -> TensorType:
-        arrays = (*integers, *self.scales, self.offset)
+    def infer(self, *values: TensorType) -> TensorType:
+        arrays = (*values, *self.scales, self.offset)
         return TensorType(broadcast_shapes(*(array.shape for array in arrays)))
 
 
@@ -59,8 +59,8 @@ class Sum:
         return cls(list(map(Term, node.args, op.scales, op.reaches)), op.offset, op.low, op.high)
 
     @classmethod
-    def single(cls, integers: Expr, scale: ArrayLike, reach: int, offset: ArrayLike = 0) -> "Sum":
-        return cls([Term(integers, compact(scale), reach)], compact(offset))
+    def single(cls, values: Expr, scale: ArrayLike, reach: int, offset: ArrayLike = 0) -> "Sum":
+        return cls([Term(values, compact(scale), reach)], compact(offset))
 
     @property
     def is_clipped(self) -> bool:
@@ -88,7 +88,7 @@ class Sum:
         scales = tuple(term.scale for term in self.terms)
         reaches = tuple(term.reach for term in self.terms)
         op = Scaled(scales, reaches, self.offset, self.low, self.high)
-        return op(*(term.integers for term in self.terms))
+        return op(*(term.values for term in self.terms))
 
 
 @dataclass(frozen=True, eq=False)
