@@ -45,6 +45,13 @@ def is_symbolic(op: Op) -> bool:
     return any(map(_is_symbolic, vars(op).values()))
 
 
+def names_in_attributes(op: Op) -> set[str]:
+    """The named dimensions that `op` needs sizes for."""
+    values = (v if isinstance(v, tuple) else (v,) for v in vars(op).values() if _is_symbolic(v))
+    sizes = (size for value in values for size in value if isinstance(size, dims.SymbolicDim))
+    return {name for size in sizes for name in dims.names_in(size)}
+
+
 def specialize(
     params: Sequence[Var], body: Expr, sizes: Mapping[str, int]
 ) -> tuple[list[Var], Expr]:

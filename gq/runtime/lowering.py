@@ -15,6 +15,7 @@ from gq.ir import (
     Kind,
     Tuple,
     find_users,
+    calls,
     flatten,
     post_order,
     rewrite,
@@ -48,6 +49,8 @@ def lower(function: Function, sizes: Mapping[str, int] | None = None) -> Program
 def lower_primitives(function: Function, sizes: Mapping[str, int]) -> Program:
     """`lower` for a function that is already expanded, which an engine does once for all sizes."""
     params, body = specialize(function.params, Tuple(function.outputs), sizes)
+    if any(isinstance(call.op, ops.Resize | ops.Scan) for call in calls(body)):
+        body = expand_to_primitives(body)  # these expand only once their sizes are known
     body = rewrite(body, fold_call, _fold_empty)
     inputs = {param: View.allocate(param.dtype, param.type.concrete_shape) for param in params}
     lowering = _Lowering(body, inputs)

@@ -19,6 +19,7 @@ from gq.ir import (
     post_order,
     substitute,
 )
+from gq.ir.sizes import names_in_attributes
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ def _stored_tensors(*nodes: Expr) -> Iterator[Expr]:
 
 def _names(node: Expr) -> set[str]:
     tensors = [node] if isinstance(node.checked_type, TensorType) else flatten(node)
-    return {name for tensor in tensors for size in tensor.shape for name in dims.names_in(size)}
+    names = {name for tensor in tensors for size in tensor.shape for name in dims.names_in(size)}
+    return names | names_in_attributes(node.op) if isinstance(node, Call) else names
 
 
 def _stage(inputs: list[Expr], outputs: list[Expr], on_host: bool) -> Stage:
