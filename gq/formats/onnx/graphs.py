@@ -1,8 +1,9 @@
 """Walking ONNX graphs: the order of their nodes, nested graphs and function bodies."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
+from onnx import FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from gq.errors import FormatError
 
@@ -60,17 +61,20 @@ def needed_in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[
     return list(order)
 
 
-def bound_body(function: FunctionProto, attributes: Mapping[str, AttributeProto]) -> GraphProto:
-    """A function's nodes, with a caller's attributes in place of references to them."""
+def bound_body(function: FunctionProto, caller: NodeProto) -> GraphProto:
+    """A function's nodes as `caller` runs them: with its attributes, operands and outputs."""
     body = GraphProto(node=function.node)
-    for name in function.output:
-        body.output.add(name=name)
-    given = {default.name: default for default in function.attribute_proto} | dict(attributes)
+    for name, is_wanted in zip(function.output, caller.output, strict=False):
+        if is_wanted:
+            body.output.add(name=name)
+    omitted = {name for name, given in zip_longest(function.input, caller.input) if not given}
+    attributes = {given.name: given for given in (*function.attribute_proto, *caller.attribute)}
     for node in list(nested_nodes(body.node)):
+        node.input[:] = ["" if name in omitted else name for name in node.input]
         for attribute in list(node.attribute):
             name, source = attribute.name, attribute.ref_attr_name
-            if source in given:
-                attribute.CopyFrom(given[source])
+            if source in attributes:
+                attribute.CopyFrom(attributes[source])
                 attribute.name = name
             elif source:
                 node.attribute.remove(attribute)

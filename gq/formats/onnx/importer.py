@@ -1,57 +1,74 @@
 """From an ONNX model to a gq module."""
 
+import logging
 import os
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
-import onnx
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from gq.errors import Error, FormatError, GraphError, LimitError, UnsupportedError
 from gq.formats.limits import check_node_count
 from gq.formats.onnx import converters  # noqa: F401 (registers them)
+from gq.formats.onnx.fallback import Fallback, Recipe, has_onnxruntime
 from gq.formats.onnx.folding import Folder
 from gq.formats.onnx.graphs import bound_body, domain_of, names_read, needed_in_order, opsets_of
 from gq.formats.onnx.idioms import recognise_idioms
+from gq.formats.onnx.integer_layers import realize_integer_layers
 from gq.formats.onnx.interface import input_variables, output_value
 from gq.formats.onnx.naming import layer_names, text
 from gq.formats.onnx.node import CONVERTERS, Node, constant
 from gq.formats.onnx.reading import read_model, read_tensor
-from gq.formats.onnx.schemas import standard_function
-from gq.ir import Constant, Expr, Function, IRModule, pack
+from gq.formats.onnx.schemas import check_version, has_function, standard_function
+from gq.ir import Constant, Expr, Function, IRModule, Tuple, pack
+from gq.ops.onnx_nodes import DOMAINS, REMEDY
 
 _DEEPEST_NESTING = 50
 # What a node with the wrong operands or attributes makes a converter raise.
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+_log = logging.getLogger(__name__)
+
+# None is an omitted operand, or the result of a node that cannot run.
+_Value: TypeAlias = Expr | Recipe | None
 
 
-def import_model(source: str | os.PathLike[str] | ModelProto) -> IRModule:
-    """The model in an ONNX file or `ModelProto`."""
+def import_model(source: str | os.PathLike[str] | ModelProto, fallback: bool = True) -> IRModule:
+    """The model in an ONNX file or `ModelProto`.
+
+    With `fallback`, nodes that gq lacks are left to onnxruntime, if that is installed.
+    """
     if isinstance(source, ModelProto):
-        return _Importer(source, None).run()
-    return _Importer(read_model(Path(source)), Path(source)).run()
+        return _Importer(source, None, fallback).run()
+    return _Importer(read_model(Path(source)), Path(source), fallback).run()
 
 
 @dataclass(frozen=True)
 class _Scope:
-    """The values that a graph can read. None stands for the result of an unsupported node."""
-
-    values: MutableMapping[str, Expr | None]
+    values: MutableMapping[str, _Value]
     opsets: Mapping[str, int]
     layer: str = ""  # of the node whose body this is
     is_one_layer: bool = False
     depth: int = 0
 
+    def look_up(self, name: str) -> _Value:
+        if name not in self.values:
+            raise FormatError(f"the model is damaged: nothing in it defines the tensor {name!r}")
+        return self.values[name]
+
 
 class _Importer:
-    def __init__(self, model: ModelProto, path: Path | None) -> None:
+    def __init__(self, model: ModelProto, path: Path | None, fallback: bool) -> None:
         self.model, self.path = model, path
         self.folder = Folder()
+        self.fallback = Fallback(model, path) if fallback and has_onnxruntime() else None
         self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self.declared_types: dict[Expr | None, int] = {}
-        self.unsupported: list[str] = []
+        self.sequences: dict[Expr, Recipe] = {}
+        self.refusals: list[str] = []
+        self.handed_over: list[str] = []
         self.node_count = 0
 
     def run(self) -> IRModule:
@@ -59,21 +76,29 @@ class _Importer:
         if not graph.output:
             raise FormatError("the model has no outputs")
         inputs = input_variables(graph)
-        values: dict[str, Expr | None] = {
+        values: dict[str, _Value] = {
             name: var.astype("float32") if var.dtype == "float16" else var
             for name, var in inputs.items()
         }
-        results = self.convert_graph(graph, _Scope(values, opsets_of(self.model.opset_import)))
-        if self.unsupported:
-            raise UnsupportedError("\n  ".join(["gq cannot run these nodes:", *self.unsupported]))
+        results = self._convert_graph(graph, _Scope(values, opsets_of(self.model.opset_import)))
+        if self.refusals:
+            remedy = "replace them in the model" if has_onnxruntime() else REMEDY
+            heading = f"gq cannot run these nodes; {remedy}:"
+            raise UnsupportedError("\n  ".join([heading, *self.refusals]))
+        if self.handed_over:
+            op_types = ", ".join(sorted(set(self.handed_over)))
+            _log.info("onnxruntime runs %d nodes on the host: %s", len(self.handed_over), op_types)
         outputs = {
             text(info.name): self.folder.fold(output_value(info, result), text(info.name))
             for info, result in zip(graph.output, results, strict=True)
         }
-        body = recognise_idioms(pack(list(outputs.values())))
-        return IRModule.from_expr(Function(list(inputs.values()), body, None, list(outputs)))
+        tensors = list(outputs.values())
+        if self.fallback and self.handed_over:
+            tensors = self.fallback.keep_size_sources(tensors)
+        body = realize_integer_layers(recognise_idioms(pack(tensors)))
+        return IRModule.from_expr(Function(list(inputs.values()), body, output_names=list(outputs)))
 
-    def convert_graph(self, graph: GraphProto, scope: _Scope) -> list[Expr | None]:
+    def _convert_graph(self, graph: GraphProto, scope: _Scope) -> list[_Value]:
         self.node_count += len(graph.node)
         check_node_count(self.node_count)
         if scope.depth > _DEEPEST_NESTING:
@@ -85,52 +110,78 @@ class _Importer:
         for index in needed_in_order(nodes, outputs):
             layer = f"{scope.layer}.{names[index]}" if scope.layer else names[index]
             self._add_node(nodes[index], scope, scope.layer if scope.is_one_layer else layer)
-        return [_look_up(name, scope) for name in outputs]
+        return list(map(scope.look_up, outputs))
 
     def _read_initializers(self, graph: GraphProto, scope: _Scope) -> None:
+        if graph.sparse_initializer:
+            raise UnsupportedError("the model has sparse weights; store them dense")
         used = {name for node in graph.node for name in names_read(node)}
         used.update(info.name for info in graph.output)
-        for tensor in graph.initializer:
-            if tensor.name in used:
-                try:
-                    value = Constant(read_tensor(tensor, self.path), text(tensor.name))
-                    self.declared_types[value] = tensor.data_type
-                    scope.values[tensor.name] = value
-                except UnsupportedError as error:
-                    self.unsupported.append(f"initializer {tensor.name!r}: {error}")
-                    scope.values[tensor.name] = None
+        for tensor in (tensor for tensor in graph.initializer if tensor.name in used):
+            try:
+                value = Constant(read_tensor(tensor, self.path), text(tensor.name))
+            except UnsupportedError:
+                holder = helper.make_node("Constant", [], [tensor.name], value=tensor)
+                scope.values[tensor.name] = Recipe((holder,), {})
+            else:
+                scope.values[tensor.name] = value
+                self.declared_types[value] = tensor.data_type
 
     def _add_node(self, proto: NodeProto, scope: _Scope, layer: str) -> None:
-        label = f"{text(proto.op_type)} {text(proto.name) or layer!r}"
-        results: Sequence[Expr | None] = [None] * len(proto.output)
+        label = f"{repr(proto.op_type)[1:-1]} {text(proto.name) or layer!r}"
         try:
-            if all(_look_up(name, scope) is not None for name in names_read(proto)):
-                results = [
-                    x and self.folder.fold(x, layer) for x in self._convert(proto, scope, layer)
-                ]
-            elif not self._is_known(proto, scope):
-                raise UnsupportedError("gq has no such operator")
+            results = self._convert_or_hand_over(proto, scope, layer)
+            for name, result in zip(proto.output, results, strict=False):
+                is_node = isinstance(result, Expr)
+                scope.values[name] = self.folder.fold(result, layer) if is_node else result
+                if isinstance(sequence := scope.values[name], Tuple):
+                    self.sequences[sequence] = self._recipe(proto, scope)
         except UnsupportedError as error:
-            self.unsupported.append(f"{label}: {error}")
+            self.refusals.append(f"{label}: {error}")
+            scope.values.update(dict.fromkeys(proto.output))
         except (GraphError, LimitError) as error:
             raise error if scope.depth else type(error)(f"{label}: {error}") from None
         except Error:
             raise
         except _MALFORMED as error:
             raise FormatError(f"{label} is malformed ({error}); export the model again") from error
-        scope.values.update(zip(proto.output, results, strict=False))
 
-    def _is_known(self, proto: NodeProto, scope: _Scope) -> bool:
+    def _convert_or_hand_over(
+        self, proto: NodeProto, scope: _Scope, layer: str
+    ) -> Sequence[_Value]:
+        if any(scope.look_up(name) is None for name in names_read(proto)):
+            if not self._may_run(proto):
+                raise UnsupportedError("gq has no such operator")
+            return [None] * len(proto.output)
+        try:
+            return self._convert(proto, scope, layer)
+        except UnsupportedError as reason:
+            if self.fallback is None:
+                raise
+            self.handed_over.append(text(proto.op_type))
+            try:
+                return self.fallback.convert(self._recipe(proto, scope), scope.opsets, layer)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{reason}, and {error}") from None
+
+    def _may_run(self, proto: NodeProto) -> bool:
+        """As far as can be told of a node whose operands are unknown."""
         key = domain_of(proto), proto.op_type
-        if key in CONVERTERS or (*key, proto.overload) in self.functions or key == ("", "If"):
-            return True
-        return onnx.defs.has(proto.op_type, key[0]) and bool(
-            onnx.defs.get_schema(proto.op_type, key[0]).has_function
+        is_own = key in CONVERTERS or key == ("", "If") or (*key, proto.overload) in self.functions
+        return is_own or has_function(proto) or bool(self.fallback and key[0] in DOMAINS)
+
+    def _recipe(self, proto: NodeProto, scope: _Scope) -> Recipe:
+        reads = {name: value for name in names_read(proto) if (value := scope.values[name])}
+        return Recipe.of(
+            proto, {n: self.sequences[x] if isinstance(x, Tuple) else x for n, x in reads.items()}
         )
 
-    def _convert(self, proto: NodeProto, scope: _Scope, layer: str) -> Sequence[Expr | None]:
+    def _convert(self, proto: NodeProto, scope: _Scope, layer: str) -> Sequence[_Value]:
         domain = domain_of(proto)
-        operands = [scope.values[name] if name else None for name in proto.input]
+        given = [scope.values[name] if name else None for name in proto.input]
+        operands = [value for value in given if not isinstance(value, Recipe)]
+        if len(operands) < len(given):
+            raise UnsupportedError("it reads a value of a type that gq lacks")
         inner = replace(scope, layer=layer, depth=scope.depth + 1)
         if function := self.functions.get((domain, proto.op_type, proto.overload)):
             return self._call(function, proto, operands, inner)
@@ -139,38 +190,24 @@ class _Importer:
         if (domain, proto.op_type) == ("", "If"):
             is_true = constant("condition", operands[0]).item()
             branch = node.get("then_branch" if is_true else "else_branch")
-            return self.convert_graph(branch, replace(inner, values=ChainMap({}, scope.values)))
+            return self._convert_graph(branch, replace(inner, values=ChainMap({}, scope.values)))
         if converter := CONVERTERS.get((domain, proto.op_type)):
+            check_version(proto, node.opset)
             result = converter.convert(node, *operands)
             results = [result] if isinstance(result, Expr) else list(result)
             if any(proto.output[len(results) :]):
                 raise UnsupportedError(f"gq implements only {len(results)} of its outputs")
-            return results[: len(proto.output)]
+            return results
         function = standard_function(proto, node.opset, operands)
         return self._call(function, proto, operands, replace(inner, is_one_layer=True))
 
     def _call(
-        self,
-        function: FunctionProto,
-        caller: NodeProto,
-        operands: Sequence[Expr | None],
-        scope: _Scope,
-    ) -> Sequence[Expr | None]:
-        body = bound_body(function, {attribute.name: attribute for attribute in caller.attribute})
-        values: dict[str, Expr | None] = {
-            name: operand
-            for name, operand in zip(function.input, operands, strict=False)
-            if operand
+        self, function: FunctionProto, caller: NodeProto, operands: Sequence[_Value], scope: _Scope
+    ) -> Sequence[_Value]:
+        values: dict[str, _Value] = {
+            name: x for name, x in zip(function.input, operands, strict=False) if x is not None
         }
-        omitted = set(function.input) - set(values)
-        for node in body.node:
-            node.input[:] = ["" if name in omitted else name for name in node.input]
-        del body.output[len(caller.output) :]
+        body = bound_body(function, caller)
         opsets = {**scope.opsets, **opsets_of(function.opset_import)}
-        return self.convert_graph(body, replace(scope, values=values, opsets=opsets))
-
-
-def _look_up(name: str, scope: _Scope) -> Expr | None:
-    if name not in scope.values:
-        raise FormatError(f"the model is damaged: nothing in it defines the tensor {name!r}")
-    return scope.values[name]
+        results = iter(self._convert_graph(body, replace(scope, values=values, opsets=opsets)))
+        return [next(results, None) if name else None for name in caller.output]

@@ -29,12 +29,12 @@ def input_variables(graph: GraphProto) -> dict[str, Var]:
     return variables
 
 
-def output_value(info: ValueInfoProto, value: Expr) -> Expr:
+def output_value(info: ValueInfoProto, value: object) -> Expr:
     """`value` in the dtype that the model declares for it."""
     declared = info.type.tensor_type.elem_type
     try:
-        if not isinstance(value.checked_type, TensorType):
-            raise UnsupportedError("it is a sequence, and gq returns tensors only")
+        if not isinstance(value, Expr) or not isinstance(value.checked_type, TensorType):
+            raise UnsupportedError("gq returns tensors of numbers only; remove it from the model")
         if declared and exact_dtype(declared) and declared == TensorProto.FLOAT16:
             return value.astype("float16")
     except UnsupportedError as error:

@@ -32,10 +32,6 @@ class Node:
     def op_type(self) -> str:
         return self.proto.op_type
 
-    def wants(self, output: int) -> bool:
-        """True if the model names this optional output."""
-        return any(self.proto.output[output : output + 1])
-
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
         """An attribute, as a number, string, tuple or array."""
         for attribute in self.proto.attribute:
@@ -72,10 +68,15 @@ class Node:
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def constant(name: str, operand: Expr) -> np.ndarray:
+def constant(name: str, operand: Expr | None) -> np.ndarray:
     if not isinstance(operand, Constant):
         raise UnsupportedError(f"its {name} operand is not a constant")
     return operand.data
+
+
+def padded(operands: Sequence[Expr | None], count: int) -> list[Any]:
+    """`count` operands, with None for the optional ones that were left off the end."""
+    return [*operands, *[None] * (count - len(operands))]
 
 
 def scalar(value: float, like: Expr) -> Expr:

@@ -209,6 +209,28 @@ def hyperbolic(node: Node, x: Expr) -> Expr:
     return cosh if node.op_type == "Cosh" else cosh * ops.Tanh()(x)
 
 
+@converts("Log1p")
+def log_of_one_more(node: Node, x: Expr) -> Expr:
+    return _log1p(x)
+
+
+@converts("Expm1")
+def exp_less_one(node: Node, x: Expr) -> Expr:
+    return ops.Where()(abs(x) < 1, ops.Tanh()(x * 0.5) * (ops.Exp()(x) + 1), ops.Exp()(x) - 1)
+
+
+@converts("Atanh")
+def inverse_tanh(node: Node, x: Expr) -> Expr:
+    return (_log1p(x) - _log1p(-x)) * 0.5
+
+
+def _log1p(x: Expr) -> Expr:
+    """The quotient makes up for what rounding `1 + x` lost."""
+    whole = x + 1
+    correction = ops.Where()(x < 1, x / (whole - 1), 1)
+    return ops.Where()(ops.Equal()(whole, 1), x, ops.Log()(whole) * correction)
+
+
 @converts("Asin")
 def arcsine(node: Node, x: Expr) -> Expr:
     return ops.Atan()(x / ops.Sqrt()((1 - x) * (1 + x)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from gq import ops
 from gq.formats.onnx.converters.movement import with_new_axes
-from gq.formats.onnx.node import Node, constant, converts
+from gq.formats.onnx.node import Node, constant, converts, supported
 from gq.ir import Constant, Dim, Expr, Shape, dims, require
 from gq.ops.base import normal_axis
 
@@ -41,7 +41,7 @@ def gather_nd(node: Node, x: Expr, indices: Expr) -> Expr:
     return ops.Gather(0)(rows, positions)
 
 
-_SCATTER = "on the host, unless the indices are constants and the reduction is `none`"
+_SCATTER = "not `mean`; on the host if the indices depend on the data or there is a reduction"
 
 
 @converts("ScatterElements", "Scatter", note=_SCATTER)
@@ -59,6 +59,7 @@ def _scatter(node: Node, rows: Expr, positions: Expr, updates: Expr) -> Expr:
     positions = node.folder.fold(ops.reshape(positions, (positions.type.size,)))
     updates = ops.reshape(updates, positions.shape + rows.shape[1:])
     reducer = {"add": "sum", "mul": "prod"}.get(name := node.get("reduction", "none"), name)
+    supported(reducer != "mean", "scattering a mean")
     if reducer != "none" or isinstance(rows, Constant) or positions.shape == (0,):
         return ops.Scatter(reducer)(rows, positions, updates)
     # Scattering the updates' numbers takes place once, at planning, if the indices allow.

@@ -57,13 +57,13 @@ def _with_channel_bias(x: Expr, bias: Expr | None) -> Expr:
 
 @converts("Gemm")
 def gemm(node: Node, a: Expr, b: Expr, c: Expr | None = None) -> Expr:
-    require(a.type.rank == b.type.rank == 2, "it takes matrices")
+    require(b.type.rank == 2, "its second operand must be a matrix")
     alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
-    a = ops.swap_last_axes(a) if node.get("transA", 0) else a
-    weight = b if node.get("transB", 0) else ops.swap_last_axes(b)
-    if alpha != 1 and isinstance(b, Constant) and b.type.is_float:
-        weight, alpha = weight * alpha, 1
-    product = _times_transposed(a, weight).astype(a.dtype)
+    a = ops.swap_last_axes(a) if node.get("transA", 0) and a.type.rank > 1 else a
+    b = ops.swap_last_axes(b) if node.get("transB", 0) else b
+    if alpha != 1 and isinstance(node.folder.fold(b), Constant) and b.type.is_float:
+        b, alpha = node.folder.fold(b * alpha), 1
+    product = matrix_product(a, b).astype(a.dtype)
     product = product if alpha == 1 else product * scalar(alpha, a)
     if c is None or beta == 0:
         return product
@@ -83,10 +83,7 @@ def matrix_product(a: Expr, b: Expr) -> Expr:
     if a.type.rank == 1:
         rows = matrix_product(ops.reshape(a, (1, *a.shape)), b)
         return ops.reshape(rows, b.shape[:-2] + b.shape[-1:])
-    return _times_transposed(a, ops.swap_last_axes(b))
-
-
-def _times_transposed(a: Expr, b: Expr) -> Expr:
+    b = ops.swap_last_axes(b)
     if not is_weight(b) or any(size != 1 for size in b.shape[:-2]):
         return ops.BatchMatmul()(a, b)
     a = ops.reshape(a, (1,) * (b.type.rank - a.type.rank) + a.shape)

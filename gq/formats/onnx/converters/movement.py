@@ -188,20 +188,22 @@ def pad(
     before: list[Dim] = [0] * rank
     after = before.copy()
     for axis, low, high in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
-        before[axis], after[axis] = _outward(low), _outward(high)
-        start, cut = before[axis] - low, after[axis] - high
-        x = ops.window(x, axis, start, x.shape[axis] - start - cut)
+        before[axis], after[axis] = low, high
+    grow_before, grow_after = ([dims.maximum(n, 0) for n in side] for side in (before, after))
     mode = node.get("mode", "constant")
     if mode != "constant":
-        return ops.pad_from_itself(x, before, after, mode)
+        return ops.pad_from_itself(_cropped(x, before, after), grow_before, grow_after, mode)
     has_value = value is not None and value.type.size == 1
     fill = ops.reshape(value, ()) if value and has_value else scalar(node.get("value", 0), x)
-    return ops.pad(x, before, after, fill)
+    return _cropped(ops.pad(x, grow_before, grow_after, fill), before, after)
 
 
-def _outward(width: Dim) -> Dim:
+def _cropped(x: Expr, before: list[Dim], after: list[Dim]) -> Expr:
     """A negative width crops."""
-    return dims.maximum(width, 0)
+    for axis, widths in enumerate(zip(before, after, strict=True)):
+        start, cut = (dims.maximum(width, 0) - width for width in widths)
+        x = ops.window(x, axis, start, x.shape[axis] - start - cut)
+    return x
 
 
 @converts("DepthToSpace")

@@ -15,11 +15,10 @@ def softmax(node: Node, x: Expr) -> Expr:
     rows = x
     if node.opset < 13 and axis != x.type.rank - 1:  # it took in every later axis too
         rows, axis = as_matrix(x, axis), 1
-    if node.op_type == "Softmax":
+    if node.op_type in ("Softmax", "QLinearSoftmax"):
         result: Expr = ops.Softmax(axis=axis)(rows)
     elif node.op_type == "LogSoftmax":
-        shifted = rows - ops.Reduce("max", (axis,))(rows)
-        result = shifted - ops.Log()(ops.Reduce("sum", (axis,))(ops.Exp()(shifted)))
+        result = ops.LogSoftmax(axis)(rows)
     else:
         positions = ops.along_axis(ops.Arange(rows.shape[axis])(), axis, rows.type.rank)
         result = ops.Equal()(positions, ops.ArgReduce("max", axis)(rows)).astype(x.dtype)
@@ -29,6 +28,7 @@ def softmax(node: Node, x: Expr) -> Expr:
 @converts("BatchNormalization", note="not in training mode")
 def batch_norm(node: Node, x: Expr, *statistics: Expr) -> Expr:
     supported(not node.get("training_mode", 0), "training")
+    supported(node.get("spatial", 1), "statistics for each position")
     op = ops.BatchNorm(min(1, x.type.rank - 1), _epsilon(node))
     return op(x, *(values.astype(x.dtype) for values in statistics))
 
@@ -69,9 +69,10 @@ def group_norm(node: Node, x: Expr, gamma: Expr, beta: Expr) -> Expr:
 
 @converts("MeanVarianceNormalization")
 def mean_variance_norm(node: Node, x: Expr) -> Expr:
-    axes = node.get("axes", (0, 2, 3))
+    axes = node.get("axes", (0, 2, 3)) or None
     centred = x - ops.reduce("mean", x, axes, keepdims=True)
-    return centred / (ops.Sqrt()(ops.reduce("mean", centred * centred, axes, keepdims=True)) + 1e-9)
+    deviation = ops.Sqrt()(ops.reduce("mean", centred * centred, axes, keepdims=True))
+    return centred / (deviation + node.get("epsilon", 1e-9))
 
 
 @converts("LpNormalization")
