@@ -32,6 +32,10 @@ class OnnxNodes(Op):
     def session(self) -> Any:
         return open_session(self.model, self.op_types)
 
+    def parsed(self) -> Any:
+        """The `onnx.ModelProto`."""
+        return _confined(self.model)
+
     def infer(self, *operands: TensorType) -> TupleType:
         require(all(isinstance(t, TensorType) for t in self.result.fields), "results are tensors")
         return self.result
@@ -66,7 +70,7 @@ def open_session(model: bytes, op_types: Sequence[str]) -> Any:
     options.log_severity_level = _FATAL_ONLY  # failures are raised, so need no log line
     options.intra_op_num_threads = 1  # a pool would not survive a fork, and could reorder sums
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    confined = _confined(model)
+    confined = _confined(model).SerializeToString()
     try:
         return onnxruntime.InferenceSession(
             confined, options, ["CPUExecutionProvider"], enable_fallback=False
@@ -101,7 +105,7 @@ def messages_in(root: Any) -> Iterator[Any]:
                     stack.append(value)
 
 
-def _confined(model: bytes) -> bytes:
+def _confined(model: bytes) -> Any:
     """The model, once it is known that it can neither read a file nor load a library."""
     import onnx
     from google.protobuf.message import DecodeError
@@ -124,7 +128,7 @@ def _confined(model: bytes) -> bytes:
                     f"{message.op_type!r} of domain {message.domain!r} needs code from outside the "
                     "model, which gq never loads"
                 )
-    return proto.SerializeToString()
+    return proto
 
 
 def _reason(error: Exception) -> str:

@@ -26,6 +26,7 @@ from gq.ops.onnx_nodes import AfterSizes, OnnxNodes, messages_in, open_session, 
 IR_VERSION, OPSET = 10, 21
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _TRIAL_SECONDS = 10
 _TRIAL_SIZE = 2
 
@@ -145,9 +146,8 @@ class Fallback:
                 message.CopyFrom(numpy_helper.from_array(values, message.name))
         elif isinstance(message, TypeProto.Tensor) and message.elem_type in _HALVES:
             message.elem_type = TensorProto.FLOAT
-        elif isinstance(message, onnx.AttributeProto):
-            if message.name in ("to", "dtype", "output_dtype") and message.i in _HALVES:
-                message.i = TensorProto.FLOAT
+        elif isinstance(message, onnx.AttributeProto) and message.name in _TYPE_ATTRIBUTES:
+            message.i = TensorProto.FLOAT if message.i in _HALVES else message.i
 
     def _shapes(
         self, region: ModelProto, session: Any, inputs: Sequence[Expr]

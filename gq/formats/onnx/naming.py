@@ -26,13 +26,13 @@ def layer_names(nodes: Sequence[NodeProto], weights: Container[str]) -> list[str
         if node.op_type == "Add" and owner and owner in map(name_of_value.get, node.input):
             name = owner
         elif owner and node.op_type not in _BOOKKEEPING:
-            name = _unused(owner, uses)
+            name = unused_name(owner, uses)
         elif module and (has_weight or op_types[module] == {node.op_type}):
-            name = _unused(module, uses)
+            name = unused_name(module, uses)
         elif module:
-            name = _unused(f"{module}.{node.op_type.lower()}", uses)
+            name = unused_name(f"{module}.{node.op_type.lower()}", uses)
         else:
-            name = _unused(text(node.name) or text(next(iter(node.output), node.op_type)), uses)
+            name = unused_name(text(node.name) or text(next(iter(node.output), node.op_type)), uses)
         name_of_value.update(dict.fromkeys(node.output, name))
         names.append(name)
     return names
@@ -43,7 +43,8 @@ def text(name: str | bytes) -> str:
     return name if isinstance(name, str) else name.decode(errors="backslashreplace")
 
 
-def _unused(name: str, uses: Counter[str]) -> str:
+def unused_name(name: str, uses: Counter[str]) -> str:
+    """`name`, with a number after it if it is taken. `uses` gains the result."""
     candidate = name
     while uses[candidate]:
         candidate = f"{name}_{uses[name]}"
