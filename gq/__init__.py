@@ -6,7 +6,7 @@ logits = gq.build(int8)(images)
 """
 
 import importlib
-from typing import Any
+import typing
 
 from gq.errors import (
     ConfigError,
@@ -23,11 +23,23 @@ from gq.errors import (
 
 __version__ = "0.1.0"
 
+_OPERATORS = """
+    abs add all any arange argmax argmin atan bitwise_and bitwise_not bitwise_or bitwise_xor
+    broadcast_to broadcast_to_like cast cast_like ceil clip concatenate copy cos divide equal erf
+    exp expand_dims floor floor_divide floor_mod full full_like greater greater_equal isnan
+    layout_transform left_shift less less_equal log log2 logical_and logical_not logical_or
+    logical_xor max maximum mean mean_variance min minimum mod multiply negative not_equal ones
+    ones_like power prod reinterpret repeat reshape reshape_like reverse right_shift round rsqrt
+    shape_of sigmoid sign sin slice_like split sqrt squeeze stack std strided_slice subtract sum
+    take tanh tile transpose trunc variance where zeros zeros_like
+"""
 # Public names by the module that defines them, which is imported on first use to keep start-up short.
 _EXPORTS = {
     "gq.engine": ["Engine", "build"],
     "gq.formats.datasets": ["with_normalization"],
     "gq.formats.models": ["export", "load", "save"],
+    "gq.frontend.values": ["Any", "const", "scalar_type", "var"],
+    "gq.op": _OPERATORS.split(),
     "gq.jobs": ["run_dataset"],
     "gq.reports.benchmark": ["bench"],
     "gq.reports.comparison": ["compare"],
@@ -47,11 +59,11 @@ _EXPORTS = {
     ],
     "gq.quantization": ["current_qconfig", "qconfig", "quantize"],
 }
-_SUBMODULES = ["ir", "ops", "quantization"]
+_SUBMODULES = ["ir", "nn", "op", "ops", "quantization", "transform"]
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> typing.Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"gq.{name}")
     if name in _HOMES:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gq.errors import GraphError
+from gq.ir.attrs import Attrs, Span
 from gq.ir.dims import Shape
 from gq.ir.types import TensorType, TupleType, Type, dtype_name, require
 
@@ -31,6 +32,16 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
+class _Name:
+    """On a class, the name under which it is saved; on an instance, its `label`."""
+
+    saved: str
+
+    def __get__(self, op: Op | None, _: type) -> str:
+        return self.saved if op is None else op.label
+
+
+@dataclass(frozen=True)
 class Op:
     """An operator. Its fields are its attributes; calling it makes a node.
 
@@ -45,11 +56,16 @@ class Op:
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             Op.registry[cls.name] = cls
+            cls.name = _Name(cls.name)  # type: ignore[assignment]
 
     @property
     def label(self) -> str:
         """What the text form calls it, which may depend on attributes (`nn.conv1d`)."""
-        return self.name
+        return type(self).name
+
+    def attributes(self, *args: Any, **_: Any) -> dict[str, Any]:
+        """The keyword arguments with which its builder makes this call, given the operands."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def infer(self, *args: Any, **_: Any) -> Type:
         """The result's type, given the operands' types."""
@@ -182,6 +198,12 @@ class Expr:
     def __ge__(self, other: Operand) -> Expr:
         return _op("less_equal")(other, self)
 
+    def astext(self, show_meta_data: bool = False) -> str:
+        """The text of the module that computes this value."""
+        from gq.ir.module import IRModule
+
+        return IRModule.from_expr(self).astext(show_meta_data)
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}: {self._type}>"
 
@@ -200,6 +222,10 @@ class Var(Expr):
     @property
     def name_hint(self) -> str:
         return self.name
+
+    @property
+    def type_annotation(self) -> Type | None:
+        return self._type
 
     @property
     def is_typed(self) -> bool:
@@ -231,32 +257,48 @@ class Literal(Constant):
 
 
 class Call(Expr):
-    __slots__ = ("op",)
+    """An operator over operands.
+
+    It can also be copied as in Relay, `Call(call.op, args, call.attrs, call.type_args, call.span)`,
+    though `op` already holds the attributes and no operator has type arguments.
+    """
+
+    __slots__ = ("op", "span")
     __match_args__ = ("op", "args")
 
     op: Op
+    span: Span | None
+    type_args = ()
 
-    def __init__(self, op: Op, args: Sequence[Expr], name: str = "") -> None:
+    def __init__(
+        self,
+        op: Op,
+        args: Sequence[Expr],
+        name: str | Attrs | None = "",
+        type_args: Sequence[Type] | None = (),
+        span: Span | None = None,
+    ) -> None:
+        name = name if isinstance(name, str) else ""
         types = [arg.checked_type for arg in args]
         try:
             result = op.infer(*types)
         except (GraphError, TypeError, AttributeError) as error:
             where = f" at {name!r}" if name else ""
             raise GraphError(f"{op.label}({', '.join(map(str, types))}){where}: {error}") from None
-        self._fill(op=op, args=tuple(args), name=name, _type=result)
+        self._fill(op=op, args=tuple(args), name=name, span=span, _type=result)
 
     @property
-    def attrs(self) -> Op:
-        return self.op
+    def attrs(self) -> Attrs:
+        return Attrs(self.op.attributes(*self.args))
 
     def with_args(self, args: Sequence[Expr], name: str | None = None) -> Call:
         name = self.name if name is None else name
         if name == self.name and tuple(args) == self.args:
             return self
         if [arg.checked_type for arg in args] != [arg.checked_type for arg in self.args]:
-            return Call(self.op, args, name)
+            return Call(self.op, args, name, span=self.span)
         twin = object.__new__(Call)
-        twin._fill(op=self.op, args=tuple(args), name=name, _type=self._type)
+        twin._fill(op=self.op, args=tuple(args), name=name, span=self.span, _type=self._type)
         return twin
 
     def named(self, name: str) -> Call:

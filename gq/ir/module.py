@@ -13,7 +13,7 @@ from gq.ir.expr import Expr, Op, Tuple, Var
 from gq.ir.sizes import match_sizes
 from gq.ir.text import astext
 from gq.ir.traversal import free_vars, substitute
-from gq.ir.types import TensorType, TupleType, Type, compatible, require
+from gq.ir.types import FuncType, TensorType, TupleType, Type, compatible, require
 
 
 class Function(Op):
@@ -23,6 +23,7 @@ class Function(Op):
     body: Expr
     attrs: Mapping[str, Any]
     output_names: tuple[str, ...]
+    type_params = ()
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -31,13 +32,18 @@ class Function(Op):
         self,
         params: Sequence[Var],
         body: Expr,
+        ret_type: Type | None = None,
+        type_params: Sequence[object] | None = (),
         attrs: Mapping[str, Any] | None = None,
         output_names: Sequence[str] | None = None,
     ) -> None:
+        result = body.checked_type
+        require(compatible(ret_type or result, result), f"the body is a {result}, not a {ret_type}")
+        require(not type_params, "a function cannot have type parameters")
         declared = set(params)
         unbound = [var.name for var in free_vars(body) if var not in declared]
         require(not unbound, f"the function reads {unbound}, which are not its parameters")
-        count = _count_tensors(body.checked_type)
+        count = _count_tensors(result)
         if output_names is None:
             output_names = ["output"] if count == 1 else [f"output_{i}" for i in range(count)]
         require(len(set(output_names)) == count, f"{count} outputs need as many distinct names")
@@ -57,6 +63,10 @@ class Function(Op):
         return self.body.checked_type
 
     @property
+    def checked_type(self) -> FuncType:
+        return FuncType([param.checked_type for param in self.params], self.ret_type)
+
+    @property
     def input_types(self) -> dict[str, TensorType]:
         repeated = [name for name, n in Counter(p.name for p in self.params).items() if n > 1]
         require(not repeated, f"inputs need distinct names, but {repeated} repeat")
@@ -71,10 +81,11 @@ class Function(Op):
         if body is self.body and params is None:
             return self
         params = self.params if params is None else params
-        return Function(params, body, self.attrs, self.output_names)
+        return Function(params, body, attrs=self.attrs, output_names=self.output_names)
 
     def with_attr(self, key: str, value: object) -> Function:
-        return Function(self.params, self.body, {**self.attrs, key: value}, self.output_names)
+        attrs = {**self.attrs, key: value}
+        return Function(self.params, self.body, attrs=attrs, output_names=self.output_names)
 
     def inline(self, *args: Expr) -> Expr:
         """The body, over `args` in place of the parameters."""
@@ -91,23 +102,27 @@ class Function(Op):
         declared = {f"{index}": param.type for index, param in enumerate(tensors)}
         return evaluate(self.body, given, match_sizes(declared, [given[p].shape for p in tensors]))
 
-    def astext(self) -> str:
-        return astext({"main": self})
+    def astext(self, show_meta_data: bool = False) -> str:
+        return astext({"main": self}, show_meta_data)
 
-    __str__ = astext
+    def __str__(self) -> str:
+        return self.astext()
 
     def __repr__(self) -> str:
         return f"<Function({', '.join(p.name for p in self.params)}) -> {self.ret_type}>"
 
 
 class GlobalVar(Op):
-    """A call to the module's function of this name. Recursion needs `ret_type` up front."""
+    """A call to the module's function of this name.
+
+    It gets `ret_type` when a function is stored under it, so only recursion needs that up front.
+    """
 
     name_hint: str
-    ret_type: Type
+    ret_type: Type | None
     foldable = False
 
-    def __init__(self, name_hint: str, ret_type: Type) -> None:
+    def __init__(self, name_hint: str, ret_type: Type | None = None) -> None:
         vars(self).update(name_hint=name_hint, ret_type=ret_type)
 
     @property
@@ -115,6 +130,8 @@ class GlobalVar(Op):
         return f"@{self.name_hint}"
 
     def infer(self, *args: Type) -> Type:
+        if self.ret_type is None:
+            raise GraphError("store its function in a module first, or give it a ret_type")
         return self.ret_type
 
     def __eq__(self, other: object) -> bool:
@@ -132,10 +149,12 @@ class IRModule:
 
     def __init__(
         self,
-        functions: Mapping[str, Function] | None = None,
+        functions: Mapping[Any, Function] | None = None,
         attrs: Mapping[str, Any] | None = None,
     ) -> None:
-        self.functions = dict(functions or {})
+        self.functions: dict[str, Function] = {}
+        for key, function in (functions or {}).items():
+            self[key] = function
         self.attrs: Mapping[str, Any] = MappingProxyType(dict(attrs or {}))
 
     @classmethod
@@ -162,6 +181,9 @@ class IRModule:
     def get_global_var(self, name: str) -> GlobalVar:
         return GlobalVar(name, self[name].ret_type)
 
+    def get_global_vars(self) -> list[GlobalVar]:
+        return [self.get_global_var(name) for name in self.functions]
+
     def astext(self, show_meta_data: bool = False) -> str:
         """The module as text; `show_meta_data` appends the values of its constants."""
         return astext(self.functions, show_meta_data)
@@ -178,6 +200,9 @@ class IRModule:
         return self.functions[name]
 
     def __setitem__(self, key: str | GlobalVar, function: Function) -> None:
+        require(isinstance(function, Function), f"a module holds functions, not {function!r}")
+        if isinstance(key, GlobalVar) and key.ret_type is None:
+            vars(key).update(ret_type=function.ret_type)
         self.functions[key if isinstance(key, str) else key.name_hint] = function
 
     def __iter__(self) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, cast
 
@@ -91,11 +91,23 @@ class TensorType:
 class TupleType:
     fields: tuple[Type, ...]
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fields", tuple(self.fields))
+
     def __repr__(self) -> str:
         return f"({', '.join(map(repr, self.fields))})"
 
 
 Type: TypeAlias = TensorType | TupleType
+
+
+@dataclass(frozen=True)
+class FuncType:
+    arg_types: Sequence[Type]
+    ret_type: Type
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "arg_types", tuple(self.arg_types))
 
 
 def compatible(a: Type, b: Type) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,9 @@ class Conv(MatrixOp):
     @property
     def is_plain(self) -> bool:
         return len(self.strides) == 2 and not self.data_layout and not self.kernel_layout
+
+    def attributes(self, x: Expr, weight: Expr, *_: Expr) -> dict[str, Any]:
+        return _attributes(self, weight, "OI")
 
     def window(self, weight_shape: Shape) -> Window:
         size = TensorType(weight_shape[2:]).concrete_shape
@@ -150,6 +154,9 @@ class ConvTranspose(Composite):
     def label(self) -> str:
         return f"nn.conv{len(self.strides)}d_transpose"
 
+    def attributes(self, x: Expr, weight: Expr) -> dict[str, Any]:
+        return _attributes(self, weight, "IO")
+
     def expand(self, x: Expr, weight: Expr) -> Expr:
         rank = len(self.strides)
         data = layouts(self.data_layout, "NC", self.strides)
@@ -190,6 +197,18 @@ def layouts(layout: str, leading: str, strides: tuple[int, ...]) -> tuple[str, s
     require(len(strides) in SPATIAL_AXES, "it works on 1 to 3 spatial axes")
     plain = leading + SPATIAL_AXES[len(strides)]
     return layout or plain, plain
+
+
+def _attributes(op: Conv | ConvTranspose, weight: Expr, leading: str) -> dict[str, Any]:
+    kernel = layouts(op.kernel_layout, leading, op.strides)
+    shape = relayout(weight, *kernel).shape
+    return dataclasses.asdict(op) | {
+        "channels": shape[0] if leading == "OI" else shape[1] * op.groups,
+        "kernel_size": shape[2:],
+        "padding": op.padding,
+        "data_layout": layouts(op.data_layout, "NC", op.strides)[0],
+        "kernel_layout": kernel[0],
+    }
 
 
 def _pad_end(x: Expr, axis: int, width: Dim) -> Expr:

@@ -72,8 +72,8 @@ class Approximable(Composite):
 
     @property
     def label(self) -> str:
-        family, dot, name = self.name.rpartition(".")
-        return f"{family}{dot}fast_{name}" if self.fast else self.name
+        family, dot, name = type(self).name.rpartition(".")
+        return f"{family}{dot}{'fast_' if self.fast else ''}{name}"
 
 
 class Exp(Approximable, FloatFunction):

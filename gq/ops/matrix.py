@@ -1,6 +1,7 @@
 """Dense layers and matrix products. Integer sums are exact, modulo the result's width."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,9 @@ class Dense(MatrixOp):
     """`x[..., k] @ weight[n, k].T`."""
 
     name = "nn.dense"
+
+    def attributes(self, x: Expr, weight: Expr) -> dict[str, Any]:
+        return {"units": weight.shape[0], "out_dtype": self.out_dtype}
 
     def infer(self, x: TensorType, weight: TensorType) -> TensorType:
         require(x.rank >= 1 and weight.rank == 2, "the weight must be [units, inputs]")

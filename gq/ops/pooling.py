@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,9 @@ class Pool(Op):
     @property
     def label(self) -> str:
         return f"nn.{self.reducer}_pool{len(self.window.size)}d"
+
+    def attributes(self, x: Expr) -> dict[str, Any]:
+        return _attributes(self.window, self.layout)
 
     def infer(self, x: TensorType) -> TensorType:
         if self.layout:
@@ -90,6 +94,10 @@ class AvgPool(Composite):
     def label(self) -> str:
         return f"nn.avg_pool{len(self.window.size)}d"
 
+    def attributes(self, x: Expr) -> dict[str, Any]:
+        counted = {"count_include_pad": any(self.counted_padding)}
+        return _attributes(self.window, self.layout) | counted
+
     def expand(self, x: Expr) -> Expr:
         names = layouts(self.layout, "NC", self.window.strides)
         x = relayout(x, *names)
@@ -112,6 +120,16 @@ class AvgPool(Composite):
             end = Minimum()((counted - starts + (gap - 1)) / gap, window.size[axis])
             total = total * along_axis(Maximum()(end - first, 1), axis, rank)
         return total
+
+
+def _attributes(window: Window, layout: str) -> dict[str, Any]:
+    return {
+        "pool_size": window.size,
+        "strides": window.strides,
+        "dilation": window.dilation,
+        "padding": window.padding,
+        "layout": layouts(layout, "NC", window.strides)[0],
+    }
 
 
 def with_ceil_mode(window: Window, spatial: Shape) -> Window:

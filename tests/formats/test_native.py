@@ -36,7 +36,7 @@ def varied_module():
     pooled = ops.Pool("max", ops.Window((1, 2), (1, 1), (0, 0, 0, 0), (1, 1)))(conv)
     flat = ops.Clip(0.0, np.inf)(ops.reshape(pooled, (x.shape[0], -1))) * 0.5
     inner = Var("inner", flat.type)
-    pair = Function([inner], Tuple([inner, -inner]), {"Primitive": 1, "blob": b"\0\xff"})
+    pair = Function([inner], Tuple([inner, -inner]), attrs={"Primitive": 1, "blob": b"\0\xff"})
     ones = Constant(np.broadcast_to(np.float16(1), (1000, 1000)), "ones")
     outputs = [pair(flat)[1], GlobalVar("pair", pair.ret_type)(flat)[0], ones]
     main = Function([x], Tuple(outputs), output_names=["a", "b", "c"])

@@ -134,7 +134,8 @@ def _decode_node(entry: Any, nodes: Mapping[int, Any], decode: Decoder) -> Expr 
             return Tuple(earlier(fields))
         case ["function", params, body, attrs, outputs]:
             names = expect(decode(outputs), tuple[str, ...])
-            return Function(earlier(params, Var), earlier([body])[0], decode(attrs), names)
+            inputs, (result,) = earlier(params, Var), earlier([body])
+            return Function(inputs, result, attrs=decode(attrs), output_names=names)
     raise ValueError("a node is of no known kind")
 
 
