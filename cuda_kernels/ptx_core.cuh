@@ -148,6 +148,13 @@ GQ_DEVICE i32 dp4a(u32 a, u32 b, i32 sum) {
   return sum;
 }
 
+// In plain C, a factor that is used twice gets widened first, which triples the instructions.
+GQ_DEVICE i64 mul_wide(i32 a, i32 b) {
+  i64 product;
+  asm("mul.wide.s32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 // Saturates `low` into byte 0 and `high` into byte 1, under the low half of `upper`.
 template <class T>
 GQ_DEVICE u32 cvt_pack_sat(i32 high, i32 low, u32 upper) {

@@ -25,12 +25,6 @@ struct alignas(128) TensorMap {
 
 namespace ptx {
 
-// Where byte `offset` of a tile lies, under the swizzle of rows of 32, 64 or 128 bytes.
-template <int RowBytes>
-GQ_DEVICE u32 swizzled(u32 offset) {
-  return offset ^ (offset >> 3 & (RowBytes - 16));
-}
-
 // Describes swizzled rows of 32, 64 or 128 bytes to wgmma. Adding n moves it on by 16n bytes.
 template <int RowBytes>
 GQ_DEVICE u64 tile_descriptor(const void* tile) {
@@ -38,12 +32,6 @@ GQ_DEVICE u64 tile_descriptor(const void* tile) {
   constexpr u64 MODE = RowBytes == 128 ? 1 : RowBytes == 64 ? 2 : 3;
   constexpr u64 EIGHT_ROWS = 8 * RowBytes / 16;
   return MODE << 62 | EIGHT_ROWS << 32 | 1 << 16 | (shared_address(tile) & 0x3FFFF) / 16;
-}
-
-// Describes unswizzled rows, kept as planes of 16 bytes a row. It may start at any row.
-GQ_DEVICE u64 planar_descriptor(const void* first_row, u32 plane_bytes) {
-  constexpr u64 EIGHT_ROWS = 8;
-  return EIGHT_ROWS << 32 | plane_bytes / 16 << 16 | (shared_address(first_row) & 0x3FFFF) / 16;
 }
 
 }  // namespace ptx

@@ -49,15 +49,6 @@ GQ_DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Loads the box at (x, y, z) of a tensor of rank 3.
-GQ_DEVICE void tma_load(void* shared, const TensorMap& map, u64* barrier, i32 x, i32 y, i32 z) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z)
-      : "memory");
-}
-
 // Loads the box at (x, y, z, w) of a tensor of rank 4.
 GQ_DEVICE void tma_load(void* shared, const TensorMap& map, u64* barrier, i32 x, i32 y, i32 z,
                         i32 w) {
@@ -77,22 +68,6 @@ GQ_DEVICE void tma_load_windows(void* shared, const TensorMap& map, u64* barrier
       "l"(&map), "r"(shared_address(barrier)), "r"(channel), "r"(x), "r"(y), "r"(image),
       "h"(tap_x), "h"(tap_y)
       : "memory");
-}
-
-// Stores the box at (x, y, z) of a tensor of rank 3.
-GQ_DEVICE void tma_store(const void* shared, const TensorMap& map, i32 x, i32 y, i32 z) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
-      "r"(shared_address(shared)), "r"(x), "r"(y), "r"(z)
-      : "memory");
-}
-
-GQ_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Waits until all but this thread's latest `Pending` groups of stores have read their source.
-template <int Pending>
-GQ_DEVICE void tma_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
 }  // namespace ptx

@@ -104,23 +104,37 @@ struct WarpSums {
   }
 };
 
+// Kernels that work on patches of an image number a tile's rows in their own way. They give a
+// `Place`, which turns such a number into a row of the tensor, or into NOWHERE.
+constexpr i32 NOWHERE = 0x7FFFFFFF;
+
+struct SamePlace {
+  GQ_DEVICE i32 operator()(i32 row) const { return row; }
+};
+
+// The bytes of registers that a thread's sums and an epilogue's early loads may take together.
+constexpr u32 USUAL_BUDGET = 400;
+
 // Runs an epilogue over a warp's sums. Its operands can be loaded ahead, where registers allow,
 // so that they arrive while the product is computed.
-template <class Sums, class Epilogue>
+template <class Sums, class Epilogue, u32 Budget = USUAL_BUDGET, class Place = SamePlace>
 struct WarpEpilogue {
   static constexpr int RUN = Epilogue::RUN, RUNS = Sums::COLUMNS / (4 * RUN);
-  const Epilogue& epilogue;
+  using Cursor = typename Epilogue::Cursor;
+  using Results = typename Epilogue::Results;
+  const Epilogue* epilogue;
   i32 batch, top, left;
+  Place place;
   typename Epilogue::Columns columns[RUNS];
   typename Epilogue::Elements elements[RUNS][Sums::OWN_ROWS];
 
-  static constexpr int SUM_BYTES = 16 * Sums::QUADS, SPARE_BYTES = 400 - SUM_BYTES;
-  static constexpr bool EARLY_ELEMENTS = sizeof(elements) <= SPARE_BYTES;
+  static constexpr u32 HELD = sizeof(Sums) + sizeof(elements);
+  static constexpr bool EARLY_ELEMENTS = HELD <= Budget;
   static constexpr bool EARLY_COLUMNS =
-      Epilogue::COLUMNS_ARE_CONSTANT && sizeof(columns) + sizeof(elements) <= SPARE_BYTES;
+      Epilogue::COLUMNS_ARE_CONSTANT && HELD + sizeof(columns) <= Budget;
 
-  GQ_DEVICE WarpEpilogue(const Epilogue& epilogue, i32 batch, i32 top, i32 left)
-      : epilogue(epilogue), batch(batch), top(top), left(left) {}
+  GQ_DEVICE WarpEpilogue(const Epilogue& epilogue, i32 batch, i32 top, i32 left, Place place = {})
+      : epilogue(&epilogue), batch(batch), top(top), left(left), place(place) {}
 
   // May be called before the previous launch has ended.
   GQ_DEVICE void preload_columns() {
@@ -133,7 +147,7 @@ struct WarpEpilogue {
     for (int run = 0; run < RUNS * EARLY_ELEMENTS; ++run) load_elements(run);
   }
 
-  // Calls take(row, column, cursor, results), with the row and column counted within the warp.
+  // Calls take(row, column, cursor, results), with the row as it is before `place`.
   template <class Take>
   GQ_DEVICE void finish(const Sums& sums, Take take) {
 #pragma unroll
@@ -144,25 +158,30 @@ struct WarpEpilogue {
       for (int i = 0; i < Sums::OWN_ROWS; ++i) {
         i32 values[RUN];
         sums.gather(i, run, values);
-        take(Sums::row(i), Sums::template column<RUN>(run), cursor(i, run),
-             epilogue.compute(columns[run], elements[run][i], values));
+        take(top + Sums::row(i), left + Sums::template column<RUN>(run), cursor(i, run),
+             epilogue->compute(columns[run], elements[run][i], values));
       }
     }
   }
 
   GQ_DEVICE void finish(const Sums& sums) {
-    finish(sums, [&](int, int, const auto& at, const auto& results) { epilogue.store(at, results); });
+    finish(sums, [&](int, int, const Cursor& at, const Results& results) {
+      epilogue->store(at, results);
+    });
   }
 
  private:
-  GQ_DEVICE typename Epilogue::Cursor cursor(int i, int run) const {
-    return epilogue.cursor(batch, top + Sums::row(i), left + Sums::template column<RUN>(run));
+  GQ_DEVICE Cursor cursor(int i, int run) const {
+    return epilogue->cursor(batch, place(top + Sums::row(i)), left + Sums::template column<RUN>(run));
   }
 
-  GQ_DEVICE void load_columns(int run) { columns[run] = epilogue.load_columns(cursor(0, run)); }
+  GQ_DEVICE void load_columns(int run) { columns[run] = epilogue->load_columns(cursor(0, run)); }
 
   GQ_DEVICE void load_elements(int run) {
 #pragma unroll
-    for (int i = 0; i < Sums::OWN_ROWS; ++i) elements[run][i] = epilogue.load_elements(cursor(i, run));
+    for (int i = 0; i < Sums::OWN_ROWS; ++i) elements[run][i] = epilogue->load_elements(cursor(i, run));
   }
 };
+
+template <class Sums, class Epilogue, class Place>
+using PlacedEpilogue = WarpEpilogue<Sums, Epilogue, USUAL_BUDGET, Place>;

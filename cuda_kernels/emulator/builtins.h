@@ -74,6 +74,13 @@ GQ_DEVICE u32 bytewise_max(u32 a, u32 b) {
   return result;
 }
 
+template <class T>
+GQ_DEVICE u32 halfwise_max(u32 a, u32 b) {
+  return u32(u16(max(T(a >> 16), T(b >> 16)))) << 16 | u16(max(T(a), T(b)));
+}
+
+GQ_DEVICE u32 __vmaxs2(u32 a, u32 b) { return halfwise_max<i16>(a, b); }
+GQ_DEVICE u32 __vmaxu2(u32 a, u32 b) { return halfwise_max<u16>(a, b); }
 GQ_DEVICE u32 __vmaxs4(u32 a, u32 b) { return bytewise_max<i8>(a, b); }
 GQ_DEVICE u32 __vmaxu4(u32 a, u32 b) { return bytewise_max<u8>(a, b); }
 

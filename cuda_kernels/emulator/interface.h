@@ -61,10 +61,7 @@ struct Coordinates {
   i32 start[4];
   u16 tap[2];
 };
-void tma_load(void* shared, const void* map, u64* barrier, Coordinates at, int rank, bool im2col);
-void tma_store(const void* shared, const void* map, Coordinates at, int rank);
-void tma_store_commit();
-void tma_store_wait(int pending);
+void tma_load(void* shared, const void* map, u64* barrier, Coordinates at, bool im2col);
 
 void warpgroup_meet(const char* instruction);
 void wgmma_fence();

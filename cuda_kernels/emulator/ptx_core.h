@@ -57,6 +57,8 @@ GQ_DEVICE i32 dp4a(u32 a, u32 b, i32 sum) {
          A(a >> 24) * B(b >> 24);
 }
 
+GQ_DEVICE i64 mul_wide(i32 a, i32 b) { return i64(a) * b; }
+
 template <class T>
 GQ_DEVICE u32 cvt_pack_sat(i32 high, i32 low, u32 upper) {
   constexpr i32 LEAST = is_signed<T> ? -128 : 0;

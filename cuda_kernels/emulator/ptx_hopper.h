@@ -8,7 +8,6 @@ namespace ptx {
 using emulator::fence_proxy_async;
 using emulator::mbarrier_init;
 using emulator::mbarrier_wait;
-using emulator::tma_store_commit;
 using emulator::wgmma_commit;
 using emulator::wgmma_fence;
 
@@ -22,27 +21,14 @@ GQ_DEVICE void fence_mbarrier_init() {}
 
 GQ_DEVICE void prefetch_tensor_map(const TensorMap&) {}
 
-GQ_DEVICE void tma_load(void* shared, const TensorMap& map, u64* barrier, i32 x, i32 y, i32 z) {
-  emulator::tma_load(shared, &map, barrier, {{x, y, z}}, 3, false);
-}
-
 GQ_DEVICE void tma_load(void* shared, const TensorMap& map, u64* barrier, i32 x, i32 y, i32 z,
                         i32 w) {
-  emulator::tma_load(shared, &map, barrier, {{x, y, z, w}}, 4, false);
+  emulator::tma_load(shared, &map, barrier, {{x, y, z, w}}, false);
 }
 
 GQ_DEVICE void tma_load_windows(void* shared, const TensorMap& map, u64* barrier, i32 channel,
                                 i32 x, i32 y, i32 image, u16 tap_x, u16 tap_y) {
-  emulator::tma_load(shared, &map, barrier, {{channel, x, y, image}, {tap_x, tap_y}}, 4, true);
-}
-
-GQ_DEVICE void tma_store(const void* shared, const TensorMap& map, i32 x, i32 y, i32 z) {
-  emulator::tma_store(shared, &map, {{x, y, z}}, 3);
-}
-
-template <int Pending>
-GQ_DEVICE void tma_store_wait() {
-  emulator::tma_store_wait(Pending);
+  emulator::tma_load(shared, &map, barrier, {{channel, x, y, image}, {tap_x, tap_y}}, true);
 }
 
 template <int Columns, class A, class B>

@@ -34,7 +34,6 @@ namespace {
 
 [[noreturn]] void run_thread() {
   block.request->kernel->call(block.request->arguments);
-  require_stores_finished();
   require_wgmma_finished();
   if (block.live_threads == 1) require_loads_awaited();
   self().waits_for = nullptr;
@@ -67,7 +66,6 @@ void run_block(char* stacks) {
   reset_barriers();
   reset_copies();
   reset_mbarriers();
-  reset_stores();
   reset_wgmma();
   std::fill_n(block.warps, block.warp_count, Warp{});
   for (u32 i = 0; i < block.thread_count; ++i) start_thread(i, stacks);

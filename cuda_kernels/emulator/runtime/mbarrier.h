@@ -83,7 +83,7 @@ void fence_proxy_async() {
 
 // Under a swizzle, bits 7 and up of a shared address choose the 16-byte chunk within its row.
 inline u8* swizzled_chunk(u32 address, u32 width) {
-  if (width) address ^= address >> 3 & (width - 16);
+  address ^= address >> 3 & (width - 16);
   return block.shared + i64(address) - SHARED_BASE;
 }
 

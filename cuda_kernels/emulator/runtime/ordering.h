@@ -17,7 +17,7 @@ enum : Agent {
   PREVIOUS_LAUNCH,  // known after griddepcontrol.wait
   GLOBAL_ATOMIC,    // known after an atomic on global memory
   OTHER_BLOCKS,     // known after that and a fence
-  FIRST_ENGINE,     // mbarriers, and queues of wgmma or of TMA stores
+  FIRST_ENGINE,     // the loads of each mbarrier, and the wgmma of each warp
   FIRST_THREAD = 128,
 };
 

@@ -50,23 +50,23 @@ void wgmma_fence() {
   for (Operand& operand : self().wgmma_operands) operand.touched = false;
 }
 
+// Only swizzled rows are modelled, for which the leading byte offset is unused.
 struct Descriptor {
-  u32 start, leading_bytes, stride_bytes, width;
+  u32 start, stride_bytes, width;
 
   explicit Descriptor(u64 bits)
       : start((bits & 0x3FFF) * 16),
-        leading_bytes((bits >> 16 & 0x3FFF) * 16),
         stride_bytes((bits >> 32 & 0x3FFF) * 16),
-        width(bits >> 62 ? 256 >> (bits >> 62) : 0) {
+        width(256 >> (bits >> 62)) {
     if (bits & 0x3FFFC000C000C000) fail("a wgmma descriptor has reserved or base-offset bits set");
-    if (width && (start % (8 * width) + 32 > width || stride_bytes % (8 * width))) {
-      fail("a wgmma operand does not start in the first row of its swizzle pattern");
+    // It may start in any row: the swizzle is a function of the address, as in CuTe's layouts.
+    if (width > 128 || start % 32 || stride_bytes % (8 * width)) {
+      fail("a wgmma operand does not keep to a swizzle pattern");
     }
   }
 
   const u8* chunk(u32 row, u32 half) const {
-    const u32 within = width ? row % 8 * width + half * 16 : row % 8 * 16 + half * leading_bytes;
-    return swizzled_chunk(start + row / 8 * stride_bytes + within, width);
+    return swizzled_chunk(start + row / 8 * stride_bytes + row % 8 * width + half * 16, width);
   }
 };
 

@@ -15,6 +15,7 @@ MEMORY_LATENCY = 700  # cycles
 
 # Each of these is for one multiprocessor and one cycle.
 _MMA_MACS = {75: 1024, 80: 2048, 90: 2600, 100: 2600}
+_WGMMA_MACS = 3900
 _DRAM_BYTES = {80: 9.0, 90: 13.0, 100: 25.0}
 _L2_BYTES = 32
 _SHARED_BYTES = 128
@@ -49,12 +50,30 @@ def estimate(device: Device, work: Work, bytes_moved: int) -> float:
     )
     issuing = work.instructions / _INSTRUCTIONS
     queued = -(-work.blocks // device.multiprocessors)
-    together = min(queued, _resident(device, work))
+    together = min(queued, resident_blocks(device, work))
     occupancy = min(together * work.threads / 32 / _WARPS_TO_SATURATE, 1)
     # A block's phases run one after another; only other blocks can fill the gaps.
     busy = max(feeding, issuing) + min(feeding, issuing) / together
     waiting = work.latency * -(-queued // together)
     cycles = _overlapped(queued * busy / occupancy**0.5, waiting, together)
+    return (LAUNCH_CYCLES + _overlapped(cycles, _dram_cycles(device, bytes_moved), 4)) / CLOCK_HZ
+
+
+def persistent(
+    device: Device, work: Work, turns: int, teams: int, preloaded: int, bytes_moved: int
+) -> float:
+    """Seconds for `wgmma` blocks that load `preloaded` bytes, then take `turns` tiles of `work`."""
+    feeding = max(
+        work.macs / _WGMMA_MACS,
+        work.shared_traffic / _SHARED_BYTES,
+        work.global_traffic / _L2_BYTES,
+        work.latency,
+    )
+    issuing = work.instructions / _INSTRUCTIONS
+    # Teams overlap one's product with another's epilogue, but a lone team leaves issue slots idle.
+    alone = feeding + MEMORY_LATENCY + issuing * (1.5 if teams > 1 else 1)
+    steady = max(_overlapped(feeding, issuing, 4), alone / teams)
+    cycles = 2 * MEMORY_LATENCY + preloaded / _L2_BYTES + alone + (turns - 1) * steady
     return (LAUNCH_CYCLES + _overlapped(cycles, _dram_cycles(device, bytes_moved), 4)) / CLOCK_HZ
 
 
@@ -77,7 +96,8 @@ def instruction_count(formula: Formula) -> int:
     return 1 + sum(8 if isinstance(i, Apply) and isinstance(i.op, slow) else 1 for i in steps)
 
 
-def _resident(device: Device, work: Work) -> int:
+def resident_blocks(device: Device, work: Work) -> int:
+    """How many blocks fit on a multiprocessor at once."""
     by_memory = device.shared_bytes_per_multiprocessor // (work.shared_bytes + 1024)
     by_registers = _REGISTERS // (work.registers * work.threads)
     return max(min(by_memory, by_registers, _THREADS // work.threads), 1)

@@ -72,13 +72,12 @@ class Request(ctypes.Structure):
 class _TensorMap(ctypes.Structure):
     _fields_ = (
         ("base", c_void_p),
-        ("strides", c_uint64 * 5),
-        ("shape", c_uint32 * 5),
+        ("strides", c_uint64 * 4),
+        ("shape", c_uint32 * 4),
         ("lower", c_int32 * 2),
         ("upper", c_int32 * 2),
         ("steps", c_int32 * 2),
-        ("box", c_uint16 * 5),
-        ("rank", c_uint8),
+        ("box", c_uint16 * 4),
         ("swizzle", c_uint8),
         ("im2col", c_uint8),
     )
@@ -87,7 +86,7 @@ class _TensorMap(ctypes.Structure):
 def encode_tensor_map(tensor: TensorMap) -> bytes:
     """The emulator's own form of a tensor map; a GPU's is opaque."""
     encoded = _TensorMap(tensor.buffer.address, (1, *tensor.strides), tensor.shape)
-    encoded.rank, encoded.swizzle = len(tensor.shape), tensor.swizzle
+    encoded.swizzle = tensor.swizzle
     transfer = tensor.transfer
     if isinstance(transfer, Tiles):
         encoded.box = transfer.box

@@ -1,7 +1,7 @@
-"""Descriptions of byte tensors for Hopper's tensor memory accelerator (TMA).
+"""Descriptions of 4-D byte tensors for Hopper's tensor memory accelerator (TMA).
 
 Axes are listed innermost first, as the hardware takes them. What lies outside a tensor reads as
-zero and is not written.
+zero.
 """
 
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class TensorMap:
     buffer: "Buffer"
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, of every axis but the first
-    swizzle: int  # width in bytes of the shared-memory pattern: 0, 32, 64 or 128
+    swizzle: int  # the bytes in a row of the shared-memory pattern, and of a transfer
     transfer: Tiles | Windows
 
     @property
@@ -51,35 +51,27 @@ class TensorMap:
         return 1 + sum((size - 1) * stride for size, stride in axes)
 
     def violation(self) -> str | None:
-        """The first rule of the driver's encoders that this map breaks."""
+        """The first rule, of the driver's encoders or of the emulator, that this map breaks."""
         rules = self._tensor_rules() | self._transfer_rules()
         return next((rule for rule, holds in rules.items() if not holds), None)
 
     def _tensor_rules(self) -> dict[str, bool]:
-        steps = (1, *self.strides)
-        extents = [size * step for size, step in zip(self.shape, steps, strict=True)]
         return {
-            "rank is 1 to 5": 1 <= len(self.shape) <= 5,
+            "there are four axes": len(self.shape) == 4,
             "sizes are 1 to 2^32 - 1": all(0 < size < 2**32 for size in self.shape),
             "the base is aligned to 16 bytes": self.buffer.address % 16 == 0,
             "strides are multiples of 16 below 2^40": all(
                 stride % 16 == 0 and stride < 2**40 for stride in self.strides
             ),
-            "each stride spans the axis inside it": all(
-                stride >= extent for stride, extent in zip(self.strides, extents, strict=False)
-            ),
+            "rows do not overlap": all(stride >= self.shape[0] for stride in self.strides[:1]),
             "the tensor lies inside its buffer": self.span <= self.buffer.nbytes,
-            "the swizzle is 0, 32, 64 or 128": self.swizzle in (0, 32, 64, 128),
+            "the swizzle is 32, 64 or 128": self.swizzle in (32, 64, 128),
         }
 
     def _transfer_rules(self) -> dict[str, bool]:
         transfer = self.transfer
         row = transfer.box[0] if isinstance(transfer, Tiles) else transfer.channels
-        rules = {
-            "rows are multiples of 16 bytes, up to 256": row % 16 == 0 and 0 < row <= 256,
-            # Narrower rows are legal, but their layout in shared memory is not documented.
-            "swizzled rows are as wide as the swizzle": self.swizzle in (0, row),
-        }
+        rules = {"rows are as wide as the swizzle": row == self.swizzle}
         if isinstance(transfer, Tiles):
             return rules | {
                 "the box has the tensor's rank": len(transfer.box) == len(self.shape),
@@ -87,7 +79,6 @@ class TensorMap:
             }
         spans = zip(self.shape[1:3], transfer.lower, transfer.upper, strict=False)
         return rules | {
-            "windows are over a tensor of rank 4": len(self.shape) == 4,
             "a transfer has 1 to 1024 pixels": 0 < transfer.pixels <= 1024,
             "corners are -128 to 127": all(
                 -128 <= corner <= 127 for corner in transfer.lower + transfer.upper
