@@ -13,7 +13,6 @@ struct DepthwisePatch {
   static constexpr int ROWS = (Tall - 1) * StrideY + Height, SPAN = (Wide - 1) * StrideX + Width;
   static constexpr int QUADS = (SPAN + 3) / 4;
   Run<u32, 4> filters[Height][FILTER_QUADS];
-  u32 fill;
 
   // `packed` is (filter row, quad of taps, channel) in words, then a byte of fill for each channel.
   GQ_DEVICE DepthwisePatch(const u32* packed, i32 channels, i32 channel) {
@@ -22,7 +21,10 @@ struct DepthwisePatch {
       filters[i / FILTER_QUADS][i % FILTER_QUADS].template read<4, true>(
           0, packed + i * channels + channel);
     }
-    fill = ptx::load_constant(packed + Height * FILTER_QUADS * channels + channel / 4);
+  }
+
+  GQ_DEVICE static u32 fill_at(const u32* packed, i32 channels, i32 channel) {
+    return ptx::load_constant(packed + Height * FILTER_QUADS * channels + u32(channel) / 4);
   }
 
   // read(y, x) gives an input pixel's word, and finish(y, x, sums) takes an output pixel.
@@ -80,6 +82,7 @@ struct Depthwise {
     const i32 left = patches_across.take(index) * Patch::WIDE;
     const i32 top = patches_down.take(index) * Patch::TALL;
     const Patch patch(packed, channels, channel);
+    const u32 fill = Patch::fill_at(packed, channels, channel);
     if (!Epilogue::COLUMNS_ARE_CONSTANT) await_inputs(upcoming);
     const auto columns = epilogue.load_columns(epilogue.cursor(0, 0, channel));
     if (Epilogue::COLUMNS_ARE_CONSTANT) await_inputs(upcoming);
@@ -93,7 +96,7 @@ struct Depthwise {
     patch.convolve(
         [&](int y, int x) {
           const u8* pixel = image + (corner + (y * geometry.image.x + x) * channels);
-          return geometry.contains(y0 + y, x0 + x) ? *reinterpret_cast<const u32*>(pixel) : patch.fill;
+          return geometry.contains(y0 + y, x0 + x) ? *reinterpret_cast<const u32*>(pixel) : fill;
         },
         [&](int y, int x, const i32* sums) {
           auto at = epilogue.cursor(0, first + y * width + x, channel);

@@ -58,26 +58,33 @@ struct MainLoop {
       a[turn % 2].template load_left<DEPTH>(ring + offset, Tile::top(), Tile::byte(turn));
       b[turn % 2].template load_right<DEPTH>(ring + offset + LEFT_BYTES, Tile::left(), Tile::byte(turn));
     };
+    const auto take_turn = [&](int turn) {
+      sums.template multiply<typename A::Element, typename B::Element>(a[turn % 2], b[turn % 2]);
+    };
+    const auto all_but_last_turn = [&] {
+#pragma unroll
+      for (int turn = 0; turn < Tile::TURNS - 1; ++turn) {
+        load_fragments(turn + 1);
+        take_turn(turn);
+      }
+    };
+
     ptx::cp_async_wait<STAGES - 1>();
     ptx::sync_block();
     load_fragments(0);
 #pragma unroll 1
-    for (i32 step = first; step < end; ++step) {
-#pragma unroll
-      for (int turn = 0; turn < Tile::TURNS; ++turn) {
-        if (turn + 1 < Tile::TURNS) {
-          load_fragments(turn + 1);
-        } else if (step + 1 < end) {
-          ptx::cp_async_wait<STAGES - 2>();
-          ptx::sync_block();
-          u8* released = ring + offset;
-          offset = offset == (STAGES - 1) * Tile::STAGE_BYTES ? 0 : offset + Tile::STAGE_BYTES;
-          load_fragments(0);
-          fill<true>(released, step + STAGES);
-        }
-        sums.template multiply<typename A::Element, typename B::Element>(a[turn % 2], b[turn % 2]);
-      }
+    for (i32 step = first; step < end - 1; ++step) {
+      all_but_last_turn();
+      ptx::cp_async_wait<STAGES - 2>();
+      ptx::sync_block();
+      u8* released = ring + offset;
+      offset = offset == (STAGES - 1) * Tile::STAGE_BYTES ? 0 : offset + Tile::STAGE_BYTES;
+      load_fragments(0);
+      take_turn(Tile::TURNS - 1);
+      fill<true>(released, step + STAGES);
     }
+    all_but_last_turn();
+    take_turn(Tile::TURNS - 1);
   }
 
  private:
@@ -108,7 +115,6 @@ GQ_DEVICE void join_slices(typename Tile::Sums& sums) {
 struct Split {
   int4* partial;
   i32* arrivals;  // one for each tile, zero between launches
-  i32 steps;      // of each block
 
   // Returns whether this block now holds the whole sums.
   template <class Tile>
@@ -143,13 +149,14 @@ struct Gemm {
   Epilogue epilogue;
   Divisor tiles_down, tiles_across;
   Split split;
+  i32 steps;  // of each block
 
   GQ_DEVICE void run() const {
     i32 batch = blockIdx.x;
     const i32 left = tiles_across.take(batch) * Tile::COLUMNS;
     const i32 top = tiles_down.take(batch) * Tile::ROWS;
-    const i32 first = Splits ? blockIdx.y * split.steps : 0;
-    const i32 end = min(first + split.steps, (a.length + Tile::DEPTH - 1) / Tile::DEPTH);
+    const i32 first = Splits ? blockIdx.y * steps : 0;
+    const i32 end = min(first + steps, (a.length + Tile::DEPTH - 1) / Tile::DEPTH);
     const MainLoop<Tile, A, B, Epilogue::RUN> loop{
         {a, batch, top}, {b, batch, left}, ptx::shared_memory(), first, end};
     WarpEpilogue<typename Tile::Sums, Epilogue> finisher(epilogue, batch, top + Tile::top(),

@@ -49,42 +49,63 @@ struct Loader {
   }
 };
 
-// A matrix whose rows, rather than its depth, are adjacent in aligned groups of four.
-template <class T>
-struct TransposedMatrix : Matrix<T, 1, false> {};
+// A matrix whose rows, rather than its depth, are adjacent: in aligned groups of Adjacent >= 4.
+// If Dealt, each 32 of depth come in the order that suits a left operand whose threads hold runs of
+// eight, where the tensor core expects two runs of four.
+template <class T, int Adjacent, bool Dealt>
+struct TransposedMatrix : Matrix<T, 1, false> {
+  GQ_DEVICE i32 depth(u32 k) const {
+    return Dealt ? k / 32 * 32 + k % 16 / 4 * 8 + k % 32 / 16 * 4 : k;
+  }
+};
 
-// Moves 4x4 blocks of bytes. A warp covers 16 rows by 32 of depth.
-template <class T, int Rows, int Depth, int Threads, int Order>
-struct Loader<TransposedMatrix<T>, Rows, Depth, Threads, Order> {
-  static constexpr int BLOCKS = Rows * Depth / 16, PASSES = (BLOCKS + Threads - 1) / Threads;
-  const TransposedMatrix<T>& source;
+// A thread transposes a strip of Adjacent rows by four of depth, and a warp lies along the depth.
+template <class T, int Adjacent, bool Dealt, int Rows, int Depth, int Threads, int Order>
+struct Loader<TransposedMatrix<T, Adjacent, Dealt>, Rows, Depth, Threads, Order> {
+  using Source = TransposedMatrix<T, Adjacent, Dealt>;
+  static constexpr int WORDS = Depth / 4, STRIPS = Rows / Adjacent * WORDS;
+  const Source& source;
   i32 batch, first;
 
-  GQ_DEVICE Loader(const TransposedMatrix<T>& source, i32 batch, i32 first)
+  GQ_DEVICE Loader(const Source& source, i32 batch, i32 first)
       : source(source), batch(batch), first(first) {}
 
-  GQ_DEVICE static u32 row(u32 block) { return (block / 32 % (Rows / 16) * 4 + block % 4) * 4; }
-
-  GQ_DEVICE static u32 byte(u32 block) { return (block / 32 / (Rows / 16) * 8 + block / 4 % 8) * 4; }
-
   GQ_DEVICE void load(u8* panel, i32 k) const {
-    u32 words[PASSES][4];
-#pragma unroll
-    for (int i = 0; i < 4 * PASSES; ++i) {
-      const u32 block = i / 4 * Threads + threadIdx.x;
-      const auto place = source.locate(source.row(batch, first + row(block)), k + byte(block) + i % 4);
-      words[i / 4][i % 4] = place.template read<4>().words[0];
-    }
-#pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) {
-      const u32 block = pass * Threads + threadIdx.x;
-      if (BLOCKS % Threads != 0 && block >= BLOCKS) continue;
-      transpose_bytes(words[pass]);
+#pragma unroll 2
+    for (u32 strip = threadIdx.x; strip < STRIPS; strip += Threads) {
+      const u32 top = strip / WORDS * Adjacent, byte = strip % WORDS * 4;
+      const auto row = source.row(batch, first + top);
+      Run<T, Adjacent> lines[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const u32 place = swizzled<Depth>(panel_row_of<Order>(row(block) + i), byte(block));
-        *reinterpret_cast<u32*>(panel + place) = words[pass][i];
+        lines[i] = source.locate(row, source.depth(k + byte) + i).template read<Adjacent>();
+      }
+      // Where a warp spans two strips, they take odd and even rows in turn, for the banks' sake.
+      const u32 flip = WORDS < ptx::WARP_SIZE ? strip / WORDS % 2 : 0;
+#pragma unroll
+      for (int quad = 0; quad < Adjacent / 4; ++quad) {
+        u32 words[] = {lines[0].words[quad], lines[1].words[quad], lines[2].words[quad],
+                       lines[3].words[quad]};
+        transpose_bytes(words);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const u32 place = swizzled<Depth>(panel_row_of<Order>(top + 4 * quad + (i ^ flip)), byte);
+          *reinterpret_cast<u32*>(panel + place) = flip ? words[i ^ 1] : words[i];
+        }
       }
     }
+  }
+};
+
+// A `Place`: the pixels of a tile, Wide to a row, whose top left is at `corner` of one image.
+template <int Tall, int Wide>
+struct ImageTile {
+  Extent corner, size;
+  i32 first_pixel;  // of the image
+
+  GQ_DEVICE i32 operator()(u32 index) const {
+    const i32 y = corner.y + index / Wide, x = corner.x + index % Wide;
+    const bool inside = index < Tall * Wide && u32(y) < size.y && u32(x) < size.x;
+    return inside ? first_pixel + y * size.x + x : NOWHERE;
   }
 };

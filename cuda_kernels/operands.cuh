@@ -107,7 +107,10 @@ template <int Rank, int N, int Grain>
 struct RunCursor {
   i32 at[Rank];  // always a real row
   i32 column, columns;
-  bool inside;  // whether it is the row that was asked for
+  bool inside;    // whether it is the row that was asked for
+  i32 ahead = 0;  // is added to the column; unrolled loops make it an instruction's own offset
+
+  GQ_DEVICE bool has(int i) const { return column < columns - (ahead + i / Grain * Grain); }
 };
 
 // An operand's Width is the number of values in one access, or one of these.
@@ -125,22 +128,22 @@ struct Operand {
   GQ_DEVICE auto load(const RunCursor<Axes, N, Grain>& cursor) const {
     constexpr int COUNT = Width == BROADCAST ? 1 : N;
     Run<T, COUNT> run;
-    const i32 row = offset(cursor.at);
+    const T* row = data + offset(cursor.at);
 #pragma unroll
     for (int i = 0; i < COUNT; i += PIECE) {
-      const i32 group = min(cursor.column + i / Grain * Grain, cursor.columns - Grain);
-      run.template read<PIECE, Constant>(i, data + (row + group * step()) + i % Grain * step());
+      const i32 last = cursor.columns - Grain - (cursor.ahead + i / Grain * Grain);
+      const T* first = row + min(cursor.column, last) * step();
+      run.template read<PIECE, Constant>(i, first + (cursor.ahead + i) * step());
     }
     return run;
   }
 
   template <int Axes, int N, int Grain>
   GQ_DEVICE void store(const RunCursor<Axes, N, Grain>& cursor, const Run<T, N>& run) const {
-    T* first = data + (offset(cursor.at) + cursor.column * step());
+    T* first = data + offset(cursor.at) + cursor.column * step();
 #pragma unroll
     for (int i = 0; i < (Width == BROADCAST ? 1 : N); i += PIECE) {
-      const bool exists = cursor.inside && cursor.column + i / Grain * Grain < cursor.columns;
-      if (exists) run.template write<PIECE>(i, first + i * step());
+      if (cursor.inside && cursor.has(i)) run.template write<PIECE>(i, first + (cursor.ahead + i) * step());
     }
   }
 

@@ -41,34 +41,37 @@ struct Lanes {
 };
 
 // 32 / RUN neighbouring threads share a row. With Slots > 0 the row has at most that many groups
-// of 32 elements, and stays in registers; if Full, it has exactly that many.
-template <class Formula, int Slots, bool Full>
+// of 32 elements, and stays in registers. The first Whole groups are full, and so need no guards.
+template <class Formula, int Slots, int Whole>
 struct AlongRow {
   static constexpr int RUN = Formula::RUN, THREADS = FOLD_LANES / RUN, SLOTS = Slots;
   typename Formula::Cursor home;
   bool leads;
 
-  GQ_DEVICE AlongRow(const Formula& formula, i32 batch, i32 row)
-      : home(formula.cursor(batch, row, threadIdx.x % THREADS * RUN)),
-        leads(threadIdx.x % THREADS == 0) {
-    if (Full) home.columns = Slots * FOLD_LANES;
+  GQ_DEVICE AlongRow(const Formula& formula, i32 row)
+      : home(formula.cursor(0, row, threadIdx.x % THREADS * RUN)),
+        leads(threadIdx.x % THREADS == 0) {}
+
+  // A row's first cursor, moved on to one of its slots.
+  template <class Cursor>
+  GQ_DEVICE static Cursor at_slot(Cursor at, int slot) {
+    at.ahead = slot * FOLD_LANES;
+    if (slot < Whole) at.columns = Whole * FOLD_LANES;
+    return at;
   }
 
   template <class Visit>
   GQ_DEVICE void each(Visit visit) const {
-    auto at = home;
     if constexpr (Slots > 0) {
 #pragma unroll
-      for (int slot = 0; slot < Slots; ++slot, at.column += FOLD_LANES) visit(slot, at);
+      for (int slot = 0; slot < Slots; ++slot) visit(slot, at_slot(home, slot));
     } else {
 #pragma unroll 4
-      for (; at.column < at.columns; at.column += FOLD_LANES) visit(0, at);
+      for (auto at = home; at.column < at.columns; at.column += FOLD_LANES) visit(0, at);
     }
   }
 
-  GQ_DEVICE bool counts(const typename Formula::Cursor& at, int e) const {
-    return Full || at.column + e / Formula::GRAIN * Formula::GRAIN < at.columns;
-  }
+  GQ_DEVICE bool counts(const typename Formula::Cursor& at, int e) const { return at.has(e); }
 
   template <class Reducer, class T>
   GQ_DEVICE void fold(Lanes<Reducer, T, RUN>& lanes) const {
@@ -85,16 +88,18 @@ struct AlongRow {
   }
 };
 
-template <class Formula, int Threads, int Slots, bool Full>
+template <class Formula, int Threads, int Slots, int Whole>
 struct Rows {
   Upcoming upcoming;
   Formula formula;
 
   GQ_DEVICE void run() const {
-    using Walker = AlongRow<Formula, Slots, Full>;
+    using Walker = AlongRow<Formula, Slots, Whole>;
     const i32 row = blockIdx.x * (Threads / Walker::THREADS) + threadIdx.x / Walker::THREADS;
-    const Walker walker(formula, 0, row);
     await_inputs(upcoming);
+    // A whole warp may leave, which spares the others a test at every store.
+    if (Walker::THREADS == ptx::WARP_SIZE && row >= formula.rows) return;
+    const Walker walker(formula, row);
     formula.run(walker);
   }
 };

@@ -121,6 +121,8 @@ GQ_DEVICE T truncate(Float x) {
   }
 }
 
-GQ_DEVICE i64 mul_add(i64 sum, i32 x, i32 multiplier) { return add(sum, i64(x) * multiplier); }
+GQ_DEVICE i64 mul_add(i64 sum, i32 x, i32 multiplier) {
+  return add(sum, ptx::mul_wide(x, multiplier));
+}
 
 }  // namespace scalar

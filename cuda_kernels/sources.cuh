@@ -47,6 +47,9 @@ struct Matrix {
   }
 };
 
+// 8-bit weights as they are packed: a row for each output channel, padded with zeros.
+using Weights = Matrix<i8, 16, true>;
+
 struct Extent {
   i32 y, x;
 };

@@ -7,7 +7,18 @@ from dataclasses import replace
 from gq.backends.cuda.candidate import Candidate
 from gq.backends.cuda.driver import Device
 from gq.backends.cuda.flow import Flow
-from gq.backends.cuda.kernels import attention, chain, gemm, hopper, inverted, maps, plain, rows, stem, windows
+from gq.backends.cuda.kernels import (
+    attention,
+    chain,
+    gemm,
+    hopper,
+    inverted,
+    maps,
+    plain,
+    rows,
+    stem,
+    windows,
+)
 from gq.runtime.program import Program, Step
 
 Family = Callable[[Step, Device], Iterable[Candidate]]

@@ -8,14 +8,23 @@ A kernel orders these as suits it:
     epilogue.store(at, epilogue.compute(columns, elements, sums));
 """
 
+from collections.abc import Container
+
 from gq.backends.cuda.codegen.printer import c_type, needed
 from gq.backends.cuda.codegen.space import Space, is_constant
 from gq.backends.cuda.codegen.text import block, for_each_element
 from gq.runtime.formula import Accumulator, Load
+from gq.runtime.views import Buffer
 
 
-def define_epilogue(name: str, space: Space) -> str:
-    """The C++ struct. Its value is `space.argument(memory)`."""
+def define_epilogue(
+    name: str, space: Space, passed: Buffer | None = None, hidden: Container[Buffer] = ()
+) -> str:
+    """The C++ struct. Its value is `space.argument(memory)`.
+
+    In a fused kernel, `Results::passed()` is the output that goes on to the next step, and
+    `store` leaves out those that are `hidden`.
+    """
     by_row = [i for i, view in enumerate(space.inputs) if space.varies_by_row(view)]
     by_column = [i for i in range(len(space.inputs)) if i not in by_row]
     constant = all(is_constant(space.inputs[i]) for i in by_column)
@@ -24,7 +33,7 @@ def define_epilogue(name: str, space: Space) -> str:
         *space.members(),
         *_loads(space, "Columns", by_column),
         *_loads(space, "Elements", by_row),
-        *_results(space),
+        *_results(space, passed, hidden),
         *_compute(space, by_row),
     ]
     return "\n".join(block(space.heading(name), lines, "};"))
@@ -37,9 +46,15 @@ def _loads(space: Space, name: str, inputs: list[int]) -> list[str]:
     return block(f"struct {name}", fields, "};") + block(signature, [f"return {{{loads}}};"])
 
 
-def _results(space: Space) -> list[str]:
-    fields = (f"Run<{c_type(view.dtype)}, RUN> out{i};" for i, view in enumerate(space.outputs))
-    stores = (f"out{i}.store(at, results.out{i});" for i in range(len(space.outputs)))
+def _results(space: Space, passed: Buffer | None, hidden: Container[Buffer]) -> list[str]:
+    fields, stores = [], []
+    for i, view in enumerate(space.outputs):
+        kind = f"Run<{c_type(view.dtype)}, RUN>"
+        fields.append(f"{kind} out{i};")
+        if view.buffer is passed:
+            fields.append(f"GQ_DEVICE {kind} passed() const {{ return out{i}; }}")
+        if view.buffer not in hidden:
+            stores.append(f"out{i}.store(at, results.out{i});")
     signature = "GQ_DEVICE void store(const Cursor& at, const Results& results) const"
     return block("struct Results", fields, "};") + block(signature, stores)
 

@@ -42,9 +42,8 @@ class _Passes:
         for index, instruction in enumerate(self.instructions):
             operands, folds = operands_of(instruction), isinstance(instruction, Fold)
             self.generation.append(max((self.generation[i] for i in operands), default=0) + folds)
-            if isinstance(instruction, Load) and space.inputs[instruction.index].strides[axis]:
-                self.varying.add(index)
-            elif not folds and self.varying.intersection(operands):
+            moves = isinstance(instruction, Load) and space.inputs[instruction.index].strides[axis]
+            if moves or (not folds and self.varying.intersection(operands)):
                 self.varying.add(index)
         self.live = needed(space.formula, (result.value for result in self.results))
         self.uniform = [index for index in self.live if index not in self.varying]

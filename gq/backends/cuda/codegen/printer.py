@@ -1,13 +1,13 @@
 """The CUDA spelling of each instruction of a formula."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
 from gq import ops
 from gq.ir.types import BYTE_DTYPES
 from gq.ops.base import limits
-from gq.runtime.formula import Accumulator, Apply, Fetch, Formula, Number, operands_of
+from gq.runtime.formula import Accumulator, Apply, Fetch, Formula, Load, Number, operands_of
 
 Namer = Callable[[int], str]
 
@@ -65,9 +65,13 @@ def needed(formula: Formula, roots: Iterable[int], known: Iterable[int] = ()) ->
 
 
 class Printer:
-    """Spells instructions, given the names of their operands. Loads and folds are the caller's."""
+    """Spells instructions, given the names of their operands. Loads and folds are the caller's.
 
-    def __init__(self, formula: Formula) -> None:
+    `ordinary_inputs` are those known to hold no NaN and no -0.
+    """
+
+    def __init__(self, formula: Formula, ordinary_inputs: Container[int] = ()) -> None:
+        self._ordinary_inputs = ordinary_inputs
         self.instructions = formula.instructions
         # What is known about each float, which lets a select become one min or max instruction.
         self._never_nan: set[int] = set()
@@ -154,6 +158,8 @@ class Printer:
             case Number() as number:
                 never_nan = not np.isnan(number.value)
                 never_minus_zero = bool(number.value != 0 or not np.signbit(number.value))
+            case Load(index=operand):
+                never_nan = never_minus_zero = operand in self._ordinary_inputs
             case Apply(op=ops.Cast(), args=(x,)):
                 never_nan = never_minus_zero = self.instructions[x].dtype[0] != "f"
             case Apply(op=ops.Abs(), args=(x,)):

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from gq.backends.cuda.codegen.printer import Printer, c_type
 from gq.backends.cuda.codegen.text import divisor, ints, template
 from gq.backends.cuda.driver import Argument
@@ -16,6 +18,7 @@ from gq.runtime.program import Step
 from gq.runtime.views import View, merged_shape
 
 VECTOR_BYTES = 16
+_MOST_INSPECTED = 1 << 14  # elements of a constant; bounds are one a channel at most
 
 
 def is_constant(view: View) -> bool:
@@ -80,7 +83,7 @@ class Space:
 
     @cached_property
     def printer(self) -> Printer:
-        return Printer(self.formula)
+        return Printer(self.formula, [i for i, v in enumerate(self.inputs) if _is_ordinary(v)])
 
     def varies_by_row(self, view: View) -> bool:
         """A lone row counts as one of many, so that a batch of 1 needs no kernel of its own."""
@@ -148,6 +151,13 @@ class Result:
     kind: str
     pattern: str
     pack: str
+
+
+def _is_ordinary(view: View) -> bool:
+    data = view.buffer.data
+    if data is None or data.size > _MOST_INSPECTED:
+        return False
+    return not np.any(np.isnan(data) | ((data == 0) & np.signbit(data)))
 
 
 def reshaped(view: View, shape: tuple[int, ...]) -> View:

@@ -8,17 +8,16 @@ from dataclasses import astuple, dataclass, replace
 from gq.backends.cuda import cost
 from gq.backends.cuda.candidate import Candidate, Kernel
 from gq.backends.cuda.codegen.epilogue import define_epilogue
-from gq.backends.cuda.codegen.printer import c_type
 from gq.backends.cuda.codegen.space import Space, vector_width
 from gq.backends.cuda.codegen.text import ceil_div, divisor, ints, template
 from gq.backends.cuda.driver import Argument, Device, Launch
-from gq.backends.cuda.kernels.product import Product, Source
+from gq.backends.cuda.kernels.product import Product, transposed_matrix
 from gq.backends.cuda.memory import Memory
 from gq.runtime.program import MatmulStep, Step
 
 _SPLITS = (2, 4, 8)
-_SPLIT_LATENCY = 3 * cost.MEMORY_LATENCY  # to store and fence, to count, and to load
-_BARRIER_LATENCY = 60
+SPLIT_LATENCY = 3 * cost.MEMORY_LATENCY  # to store and fence, to count, and to load
+BARRIER_LATENCY = 60
 # A larger epilogue, unrolled over a warp's sums, would not fit the instruction cache.
 _MOST_EPILOGUE_INSTRUCTIONS = 3000
 
@@ -58,6 +57,15 @@ class Tile:
 
     def run(self, product: Product) -> int:
         return min(product.widest_run, self.warp_columns // 4)
+
+    def split(self, memory: Memory, grid: tuple[int, int]) -> Argument:
+        """The `Split` of gemm.cuh, for a grid of (tiles, blocks that share each)."""
+        tiles, sharers = grid
+        if sharers == 1:
+            return None, None
+        return memory.scratch(tiles * sharers * self.rows * self.columns * 4), memory.counters(
+            tiles
+        )
 
     def fitted(self, device: Device) -> Tile:
         """With the stages that leave room for a second block; Turing has no use for over two."""
@@ -99,8 +107,7 @@ def with_transposing_loader(product: Product) -> Product:
     step = product.step
     if not isinstance(step, MatmulStep) or vector_width(step.b, axis=-2) < 4:
         return product
-    kind = template("TransposedMatrix", c_type(step.b.dtype))
-    return replace(product, b=Source(kind, 2, product.b.argument))
+    return replace(product, b=transposed_matrix(step.b))
 
 
 def epilogue_traffic(space: Space) -> int:
@@ -170,15 +177,14 @@ class _Gemm:
         kind = template("Gemm", tile.type, *sources, "Epilogue", self.splits > 1)
         name = self.name.rstrip("0123456789") if self.splits > 1 else self.name
         kernel = Kernel(name, "gemm.cuh", [define_epilogue("Epilogue", space)], kind, tile.threads)
-        tiling = divisor(self.down), divisor(self.across), self._split(memory)
+        tiling = (
+            divisor(self.down),
+            divisor(self.across),
+            tile.split(memory, self.grid),
+            *ints(self.steps),
+        )
         members = (*product.members(memory, space.run), *tiling)
         return kernel.launch(memory, self.grid, members, self.shared_bytes)
-
-    def _split(self, memory: Memory) -> Argument:
-        if self.splits == 1:
-            return None, None, *ints(self.steps)
-        partial = memory.scratch(self.tiles * self.splits * self.tile.rows * self.tile.columns * 4)
-        return partial, memory.counters(self.tiles), *ints(self.steps)
 
     def _work(self) -> cost.Work:
         product, tile, space = self.product, self.tile, self.product.space
@@ -201,6 +207,6 @@ class _Gemm:
             + partial,
             shared_traffic=fragments + depth * (tile.rows + tile.columns),
             latency=cost.MEMORY_LATENCY * (1 + max(self.steps / in_flight, 1))
-            + _BARRIER_LATENCY * (self.steps + 3 * (tile.slices > 1))
-            + _SPLIT_LATENCY * (self.splits > 1),
+            + BARRIER_LATENCY * (self.steps + 3 * (tile.slices > 1))
+            + SPLIT_LATENCY * (self.splits > 1),
         )

@@ -79,6 +79,12 @@ def matrix(view: View) -> Source:
     )
 
 
+def transposed_matrix(view: View, dealt: bool = False) -> Source:
+    """`matrix` for one that is stored depth-major, whose loads cost what narrow ones do."""
+    kind = template("TransposedMatrix", c_type(view.dtype), vector_width(view, axis=-2), dealt)
+    return Source(kind, 2, matrix(view).argument)
+
+
 def geometry_argument(image: View, geometry: Geometry) -> Argument:
     """The `Geometry` of sources.cuh."""
     pairs = (*image.shape[1:3], *geometry.size, *geometry.strides, *geometry.before)
@@ -135,13 +141,22 @@ def _merged_groups(step: ConvStep) -> int:
     return groups
 
 
+def weights_argument(packed: Argument, rows: int, pitch: int, groups: int = 1) -> Argument:
+    """A `Matrix` of `rows` packed rows for each group."""
+    return packed, *ints(0, rows, pitch, pitch, 1, 0, rows * pitch), divisor(groups)
+
+
+def panel_pitch(depth: int) -> int:
+    """The shortest row of a swizzled panel that holds `depth` bytes."""
+    return next((pitch for pitch in (32, 64) if depth <= pitch), round_up(depth, 128))
+
+
 def _weights(step: ConvStep, groups: int, depth: int) -> Source:
     width = VECTOR_BYTES // step.filters.itemsize
-    columns, pitch = step.shape[-1] // groups, round_up(depth, width)
 
     def argument(memory: Memory) -> Argument:
         rows = memory.packed(step.weights, ("rows", step.groups), lambda: packed_rows(step, groups))
-        return rows, *ints(0, columns, pitch, pitch, 1, 0, columns * pitch), divisor(groups)
+        return weights_argument(rows, step.shape[-1] // groups, round_up(depth, width), groups)
 
     kind = template("Matrix", c_type(step.weights.dtype), width, True)
     return Source(kind, VECTOR_BYTES, argument)

@@ -43,29 +43,29 @@ def _is_contiguous_across(step: RowStep) -> bool:
 
 def _along(name: str, step: RowStep, memory: Memory) -> Launch:
     space = Space.of(step)
-    slots, full = _capacity(space)
+    slots, whole = _capacity(space)
     moving = [view for view in space.inputs + space.outputs if view.strides[-1]]
     run = min((vector_width(view, most=4) for view in moving), default=1)
     while slots * run > _MOST_KEPT and run > 1:
         run //= 2
     space = space.with_run(run)
     definition = define_folds("Formula", space, -1, in_registers=slots > 0)
-    kind = template("Rows", "Formula", _THREADS, slots, full)
+    kind = template("Rows", "Formula", _THREADS, slots, whole)
     grid = (ceil_div(space.rows, _THREADS * run // LANES),)
     kernel = Kernel(name, "rows.cuh", [definition], kind, _THREADS)
     return kernel.launch(memory, grid, (space.argument(memory),))
 
 
-def _capacity(space: Space) -> tuple[int, bool]:
-    """How many groups of 32 elements stay in registers (or 0), and whether they are all full.
+def _capacity(space: Space) -> tuple[int, int]:
+    """How many groups of 32 elements stay in registers (or 0), and how many are surely full.
 
     A row with weights along it has a length that is the model's own, so that may be compiled in.
     """
     slots = ceil_div(space.columns, LANES)
     fixed = any(is_constant(view) and view.strides[-1] for view in space.inputs)
     if fixed and slots <= _MOST_SLOTS_IF_FIXED:
-        return slots, space.columns % LANES == 0
-    return next((count for count in _SLOT_COUNTS if count >= slots), 0), False
+        return slots, space.columns // LANES
+    return next((count for count in _SLOT_COUNTS if count >= slots), 0), 0
 
 
 def _across(name: str, step: RowStep, memory: Memory) -> Launch:

@@ -1,0 +1,153 @@
+// A convolution and the pointwise ones that follow it, as one kernel.
+//
+// A block owns some pixels and computes all their channels, layer by layer. Each layer leaves its
+// results in shared memory as the next one's left operand, so nothing is computed twice.
+#pragma once
+
+#include "gemm.cuh"
+
+// A layer's results: panels of Tile::ROWS x Tile::DEPTH, one for each step of the next layer.
+template <class Tile>
+GQ_DEVICE u8* panel_at(u8* panels, u32 step) {
+  return panels + step * Tile::ROWS * Tile::DEPTH;
+}
+
+struct ChainEnd {
+  static constexpr bool EXISTS = false;
+};
+
+template <class Tile, class Input, class Epilogue, class Next>
+struct Link {
+  static constexpr bool EXISTS = true;
+  static constexpr int DEPTH = Tile::DEPTH, SLOT_BYTES = Tile::COLUMNS * DEPTH;
+  using Sums = typename Tile::Sums;
+  using Finisher = WarpEpilogue<Sums, Epilogue>;
+  Weights weights;
+  Epilogue epilogue;
+  i32 width;   // the columns to compute: whole tiles, which cover whole steps of the next layer
+  i32 output;  // where its results start in shared memory
+  Next next;
+
+  // Streams the weights through a ring without a pause between tiles of columns.
+  struct Feeder {
+    i32 left = 0, k = 0;
+    u32 slot = 0;
+
+    GQ_DEVICE void feed(const Link& link) {
+      if (left < link.width) {
+        Loader<Weights, Tile::COLUMNS, DEPTH, Tile::THREADS, Epilogue::RUN>(link.weights, 0, left)
+            .load(ptx::shared_memory() + slot, k);
+      }
+      ptx::cp_async_commit();
+      slot = after(slot), k += DEPTH;
+      if (k >= link.weights.length) k = 0, left += Tile::COLUMNS;
+    }
+  };
+
+  GQ_DEVICE static u32 after(u32 slot) {
+    return slot == (Tile::STAGES - 1) * SLOT_BYTES ? 0 : slot + SLOT_BYTES;
+  }
+
+  // Called once the ring is free, before the previous layer's last epilogue.
+  GQ_DEVICE Feeder start() const {
+    Feeder feeder;
+#pragma unroll 1
+    for (int i = 0; i < Tile::STAGES - 1; ++i) feeder.feed(*this);
+    return feeder;
+  }
+
+  GQ_DEVICE Finisher finisher(i32 top, i32 left) const {
+    return {epilogue, 0, top + Tile::top(), left + Tile::left()};
+  }
+
+  // Runs this layer and the later ones on `input`. A residual is fetched one tile ahead.
+  GQ_DEVICE void run(i32 top, u8* input, Feeder feeder) const {
+    u32 slot = 0;
+    Finisher ahead = finisher(top, 0);
+    ahead.preload_elements();
+    each_tile(top, [&](i32 left, Sums& sums) {
+      Finisher current = ahead;
+      current.preload_columns();
+      ahead = finisher(top, left + Tile::COLUMNS);
+      ahead.preload_elements();
+#pragma unroll 1
+      for (i32 step = 0; step == 0 || step * DEPTH < weights.length; ++step, slot = after(slot)) {
+        ptx::cp_async_wait<Tile::STAGES - 2>();
+        ptx::sync_block();
+        feeder.feed(*this);
+        multiply(panel_at<Tile>(input, step), ptx::shared_memory() + slot, sums);
+      }
+      return current;
+    });
+  }
+
+  // compute(left, sums) makes one tile of columns and returns its finisher.
+  template <class Compute>
+  GQ_DEVICE void each_tile(i32 top, Compute compute) const {
+    if constexpr (Next::EXISTS) {
+      typename Next::Feeder feeder;
+#pragma unroll 1
+      for (i32 left = 0; left < width; left += Tile::COLUMNS) {
+        Sums sums;
+        Finisher current = compute(left, sums);
+        if (left + Tile::COLUMNS >= width) {
+          ptx::sync_block();
+          feeder = next.start();
+        }
+        pass_on(current, sums, top);
+      }
+      next.run(top, ptx::shared_memory() + output, feeder);
+    } else {
+#pragma unroll 1
+      for (i32 left = 0; left < width; left += Tile::COLUMNS) {
+        Sums sums;
+        compute(left, sums).finish(sums);
+      }
+    }
+  }
+
+  GQ_DEVICE static void multiply(const u8* left, const u8* right, Sums& sums) {
+#pragma unroll
+    for (int turn = 0; turn < Tile::TURNS; ++turn) {
+      typename Sums::Left a;
+      typename Sums::Right b;
+      a.template load_left<DEPTH>(left, Tile::top(), Tile::byte(turn));
+      b.template load_right<DEPTH>(right, Tile::left(), Tile::byte(turn));
+      sums.template multiply<Input, i8>(a, b);
+    }
+  }
+
+  GQ_DEVICE void pass_on(Finisher& finisher, const Sums& sums, i32 top) const {
+    finisher.finish(sums, [&](int row, u32 column, const typename Epilogue::Cursor& at,
+                              const typename Epilogue::Results& results) {
+      u8* panel = panel_at<Tile>(ptx::shared_memory() + output, column / DEPTH);
+      results.passed().template write<Epilogue::RUN>(0, panel + swizzled<DEPTH>(row - top, column % DEPTH));
+      epilogue.store(at, results);
+    });
+  }
+};
+
+// The first layer reads device memory, through the main loop of the lone product.
+template <class Tile, class A, class First>
+struct Chain {
+  Upcoming upcoming;
+  A a;
+  First first;
+
+  GQ_DEVICE void run() const {
+    using Loop = MainLoop<Tile, A, Weights, First::Finisher::RUN>;
+    const i32 top = blockIdx.x * Tile::ROWS, steps = (a.length + Tile::DEPTH - 1) / Tile::DEPTH;
+    first.each_tile(top, [&](i32 left, typename Tile::Sums& sums) {
+      const Loop loop{{a, 0, top}, {first.weights, 0, left}, ptx::shared_memory(), 0, steps};
+      auto finisher = first.finisher(top, left);
+      if (left > 0) ptx::sync_block();
+      loop.preload();
+      finisher.preload_columns();
+      if (left == 0) await_inputs(upcoming);
+      loop.start();
+      finisher.preload_elements();
+      loop.multiply(sums);
+      return finisher;
+    });
+  }
+};
