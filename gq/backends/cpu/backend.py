@@ -17,6 +17,7 @@ from gq.backends.cpu.jobs import SLACK, Schedule, Task
 from gq.backends.cpu.site import Planned, Site, Weights
 from gq.backends.cpu.threads import Pool, usable_cores
 from gq.backends.cpu.windows import is_depthwise, plan_depthwise, plan_pool
+from gq.backends.cpu.winograd import plan_winograd, suits_winograd
 from gq.errors import InputError
 from gq.runtime.backend import Launch
 from gq.runtime.memory import plan_arena
@@ -55,8 +56,12 @@ class CpuBackend:
 
 def _plan_step(site: Site, step: Step) -> Planned:
     match step:
+        case ConvStep() if is_depthwise(step):
+            return plan_depthwise(site, step)
+        case ConvStep() if suits_winograd(site, step):
+            return plan_winograd(site, step)
         case ConvStep():
-            return plan_depthwise(site, step) if is_depthwise(step) else plan_conv(site, step)
+            return plan_conv(site, step)
         case MatmulStep():
             return plan_matmul(site, step)
         case PoolStep():

@@ -176,3 +176,33 @@ class Windows(NamedTuple):
     operands: int
     pitch: int
     words: int  # an offset into scratch; the sums follow its header
+
+
+class Winograd(NamedTuple):
+    """A 3x3 convolution by F(4x4, 3x3). An item is a block of tiles and a share of the strips."""
+
+    source: int
+    weights: int
+    panel_bytes: int
+    steps: int  # pairs of input channels
+    columns: int
+    strip: int  # columns
+    shares: int
+    transform_input: int
+    multiply: int
+    transform_output: int
+    finish: int
+    operands: int
+    tiles: int  # the most in a block, rounded up to whole register tiles
+    input_pitch: int  # from one of the 36 positions to the next
+    product_pitch: int
+    inputs: int  # this and the rest are offsets into scratch
+    filters: int
+    products: int
+    sums: int
+
+
+TILE = 4  # the side of a Winograd tile, in output pixels
+POINTS = 6  # and in transformed values
+CHUNK_STEPS = 32  # the steps whose filters are transformed at one time
+PANEL_VECTORS = 2  # the width of a Winograd panel

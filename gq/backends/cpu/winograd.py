@@ -1,0 +1,155 @@
+"""Planning 3x3 convolutions by Winograd's method, where that is provably exact and faster."""
+
+import math
+import os
+
+import numpy as np
+
+from gq.backends.cpu import images
+from gq.backends.cpu.elementwise import finisher
+from gq.backends.cpu.heap import LINE, Heap, address_of, ceil_div, round_up
+from gq.backends.cpu.isa import WORD, Isa
+from gq.backends.cpu.jobs import CHUNK_STEPS, HEADER, PANEL_VECTORS, POINTS, TILE, Source, Winograd
+from gq.backends.cpu.site import Planned, Site
+from gq.runtime.program import ConvStep
+
+EXACT_BELOW = 2**25
+
+_INPUT_BYTES = int(os.environ.get("WI", 480)) << 10  # of transformed inputs in a block
+_MOST_TILES = int(os.environ.get("WT", 56))
+_LEAST_TILES = 16  # with fewer, transforming the filters takes much of the time
+
+# In multiplies of a vector, as measured.
+_FILTER_COST = 80  # a register of filters
+_INPUT_COST = 200  # a register of a tile's inputs
+_OUTPUT_COST = 200  # a register of a tile's outputs
+
+
+def largest_sum(filters: np.ndarray, dtype: str) -> int:
+    """The magnitude that no sum can pass, whatever the image."""
+    flat = filters.reshape(len(filters), -1)
+    total = flat.sum(axis=1, dtype=np.int64)
+    magnitude = np.abs(flat).view(np.uint8).sum(axis=1, dtype=np.int64)
+    if dtype == "int8":
+        return 128 * int(magnitude.max())
+    return 255 * int((magnitude + np.abs(total)).max()) // 2
+
+
+def suits_winograd(site: Site, step: ConvStep) -> bool:
+    g, dtype = step.geometry, step.image.dtype
+    if (g.size, g.strides, g.dilation, step.groups) != ((3, 3), (1, 1), (1, 1), 1):
+        return False
+    if dtype == "float32" or _cost(site, step) > 0.95 * _direct_cost(site.isa, step):
+        return False
+    key = step.weights, "largest sum", dtype
+    return site.weights.once(key, lambda: largest_sum(step.filters, dtype)) < EXACT_BELOW
+
+
+def _direct_cost(isa: Isa, step: ConvStep) -> float:
+    product = isa.byte_product or isa.short_product
+    count, pixels, columns = step.shape
+    steps = 3 * ceil_div(3 * step.image.shape[-1], product.depth)
+    return count * pixels * ceil_div(columns, isa.lanes) * steps * product.cost
+
+
+def _cost(site: Site, step: ConvStep) -> float:
+    isa, source = site.isa, _blocked(site, step)
+    channels, vectors = (
+        source.channels,
+        round_up(ceil_div(step.shape[-1], isa.lanes), PANEL_VECTORS),
+    )
+    sizes = source.output_height, source.output_width
+    tiles = source.images * math.prod(ceil_div(size, TILE) for size in sizes)
+    block = _block_tiles(source)
+    rows = tiles * round_up(block, _height(isa, block)) / block
+    registers = ceil_div(channels, 2) * vectors
+    products = registers * rows * POINTS**2 * isa.short_product.cost
+    transforms = tiles * (ceil_div(channels, 2 * isa.lanes) * _INPUT_COST + vectors * _OUTPUT_COST)
+    return products + transforms + registers * images.block_count(source) * _FILTER_COST
+
+
+def _block_tiles(source: Source) -> int:
+    count, height, width = images.block_shape(source)
+    return count * ceil_div(height, TILE) * ceil_div(width, TILE)
+
+
+def _heights(isa: Isa) -> tuple[int, ...]:
+    return (8, 7, 4) if isa.tile_vectors > PANEL_VECTORS else (6, 5, 4)
+
+
+def _height(isa: Isa, tiles: int) -> int:
+    """The register tile that wastes least; each one also pays for about half a row of loads."""
+    return min(_heights(isa), key=lambda height: ceil_div(tiles, height) * (height + 0.5))
+
+
+def _blocked(site: Site, step: ConvStep) -> Source:
+    source = images.source_of(site, step)
+    down, across = ceil_div(source.output_height, TILE), ceil_div(source.output_width, TILE)
+    total = source.images * down * across
+    most = min(_INPUT_BYTES // (POINTS**2 * 2 * source.channels), _MOST_TILES)
+    if total >= 2 * _LEAST_TILES * site.threads:
+        most = ceil_div(total, round_up(ceil_div(total, max(most, _LEAST_TILES)), site.threads))
+    grid = source._replace(output_height=down, output_width=across)
+    grid = images.with_blocks(grid, max(most, _LEAST_TILES), joins_images=True)
+    return source._replace(
+        block_images=grid.block_images,
+        block_height=grid.block_height * TILE,
+        block_width=grid.block_width * TILE,
+    )
+
+
+def _pack(heap: Heap, isa: Isa, filters: np.ndarray) -> np.ndarray:
+    """As [panel][step][register][tap][lane][channel of the pair]."""
+    count, channels = filters.shape[:2]
+    padding = -count % (PANEL_VECTORS * isa.lanes), channels % 2
+    if any(padding):
+        filters = np.pad(filters, [(0, n) for n in (*padding, 0, 0)])
+    taps = filters.view(np.uint8).reshape(-1, PANEL_VECTORS, isa.lanes, ceil_div(channels, 2), 2, 9)
+    pairs = (taps[..., 1, :].astype(np.uint16) << 8 | taps[..., 0, :]).transpose(0, 3, 1, 4, 2)
+    packed = heap.zeros(pairs.shape, np.uint16)
+    packed[...] = pairs
+    return packed
+
+
+def plan_winograd(site: Site, step: ConvStep) -> Planned:
+    isa, dtype, columns = site.isa, step.image.dtype, step.shape[-1]
+    packed = site.weights.once(
+        (step.weights, "winograd"), lambda: _pack(site.weights.heap, isa, step.filters)
+    )
+    source = _blocked(site, step)
+    source = source._replace(fill=images.fill_row(site, step.fill, dtype, source.channels, 1))
+    blocks, height = images.block_count(source), _height(isa, _block_tiles(source))
+    tiles, steps = round_up(_block_tiles(source), height), packed.shape[1]
+    strip = int(os.environ.get("WS", 32))
+    # An odd number of lines keeps the 36 positions out of each other's cache sets.
+    input_pitch = tiles * round_up(steps, CHUNK_STEPS) * WORD | LINE
+    product_pitch = tiles * strip * WORD | LINE
+    sizes = [
+        HEADER,
+        POINTS**2 * input_pitch,
+        POINTS * CHUNK_STEPS * PANEL_VECTORS * isa.vector_bytes,
+        POINTS**2 * product_pitch,
+        TILE * source.block_width * strip * WORD,
+    ]
+    *places, scratch = np.cumsum(sizes).tolist()
+    multipliers = {n: site.kernel("winograd.multiply", n) for n in _heights(isa)}
+    shares = min(ceil_div(site.items_for(_cost(site, step) / 2), blocks), ceil_div(columns, strip))
+    job = Winograd(
+        site.heap.records(source),
+        address_of(packed),
+        packed.strides[0],
+        steps,
+        columns,
+        strip,
+        shares,
+        site.kernel("winograd.transform_input", dtype),
+        multipliers[height],
+        site.kernel("winograd.transform_output"),
+        *finisher(site, step),
+        tiles,
+        input_pitch,
+        product_pitch,
+        *places,
+    )
+    task = site.task("winograd.driver", job, blocks * shares)
+    return Planned(f"winograd_{isa.short_product.name}", task, scratch)
