@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from gq.errors import InputError
+from gq.ir import dims
 from gq.ir.expr import Call, Constant, Expr, Tuple, TupleGetItem
 from gq.ir.sizes import resolve_op
 from gq.ir.traversal import post_order
+from gq.ir.types import TensorType
 
 
 def evaluate(
@@ -26,6 +28,7 @@ def trace(
     order = post_order(root, stop=given)
     uses_left = Counter(arg for node in order if node not in given for arg in node.args)
     values: dict[Expr, Any] = {}
+    sizes = dict(sizes)
     for node in order:
         if node in given:
             values[node] = given[node]
@@ -35,6 +38,11 @@ def trace(
                 uses_left[arg] -= 1
                 if not uses_left[arg]:
                     del values[arg]
+        if isinstance(node, TupleGetItem) and isinstance(node.checked_type, TensorType):
+            # A host operator's result may give a named dimension its size.
+            for size, actual in zip(node.shape, values[node].shape, strict=True):
+                if name := dims.name_of(size):
+                    sizes.setdefault(name, actual)
         yield node, values[node]
 
 

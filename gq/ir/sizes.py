@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gq.errors import InputError, LimitError
 from gq.ir import dims
 from gq.ir.expr import Call, Expr, Op, Var
 from gq.ir.traversal import rebuild
-from gq.ir.types import TensorType
+from gq.ir.types import TensorType, TupleType
 
 MAX_ELEMENTS = 2**31 - 1  # kernels index with int32
 
@@ -35,21 +35,19 @@ def match_sizes(
 def resolve_op(op: Op, sizes: Mapping[str, int]) -> Op:
     """`op` with each named dimension in its attributes at its size."""
     changed = {
-        field: _resolve(value, sizes) for field, value in vars(op).items() if _is_symbolic(value)
+        field: _resolve(value, sizes) for field, value in vars(op).items() if any(_symbolic(value))
     }
     return dataclasses.replace(op, **changed) if changed else op
 
 
 def is_symbolic(op: Op) -> bool:
     """True if `op` cannot be evaluated until named dimensions have sizes."""
-    return any(map(_is_symbolic, vars(op).values()))
+    return any(_symbolic(*vars(op).values()))
 
 
 def names_in_attributes(op: Op) -> set[str]:
     """The named dimensions that `op` needs sizes for."""
-    values = (v if isinstance(v, tuple) else (v,) for v in vars(op).values() if _is_symbolic(v))
-    sizes = (size for value in values for size in value if isinstance(size, dims.SymbolicDim))
-    return {name for size in sizes for name in dims.names_in(size)}
+    return {name for size in _symbolic(*vars(op).values()) for name in dims.names_in(size)}
 
 
 def specialize(
@@ -78,16 +76,27 @@ def _within_limit(node: Expr) -> Expr:
     return node
 
 
-def _is_symbolic(value: object) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_is_symbolic, value))
-    return isinstance(value, dims.SymbolicDim)
+def _symbolic(*values: object) -> Iterator[dims.SymbolicDim]:
+    for value in values:
+        if isinstance(value, dims.SymbolicDim):
+            yield value
+        elif isinstance(value, tuple):
+            yield from _symbolic(*value)
+        elif _is_record(value):
+            yield from _symbolic(*vars(value).values())
 
 
 def _resolve(value: Any, sizes: Mapping[str, int]) -> Any:
+    if isinstance(value, dims.SymbolicDim):
+        return dims.resolve(value, sizes)
     if isinstance(value, tuple):
         return tuple(_resolve(item, sizes) for item in value)
-    return dims.resolve(value, sizes) if isinstance(value, dims.SymbolicDim) else value
+    return resolve_op(value, sizes) if _is_record(value) else value
+
+
+def _is_record(value: object) -> bool:
+    """True for a group of attributes, such as a pool's window."""
+    return dataclasses.is_dataclass(value) and not isinstance(value, Op | TensorType | TupleType)
 
 
 def _hint(type: TensorType, shape: tuple[int, ...], sizes: Mapping[str, int]) -> str:
