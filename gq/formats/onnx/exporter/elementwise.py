@@ -81,13 +81,15 @@ def logic(out: Writer, op: Op, a: Expr, b: Expr) -> str:
 
 @writes(ops.LeftShift, ops.RightShift)
 def shift(out: Writer, op: Op, x: Expr, count: Expr) -> str:
-    """ONNX shifts only unsigned integers, so this multiplies or divides."""
-    bits = out.cast(count, count.dtype, "uint64")
-    power = out.cast(out.add("BitShift", np.uint64(1), bits, direction="LEFT"), "uint64", "int64")
-    value = out.cast(x, x.dtype, "int64")
-    is_left = isinstance(op, ops.LeftShift)
-    result = out.add("Mul", value, power) if is_left else out.floor_divide(value, power)
-    return out.cast(result, "int64", x.dtype)
+    """ONNX shifts only unsigned integers, so a negative one is complemented on the way right."""
+    bits, value = (out.cast(operand, x.dtype, "uint64") for operand in (count, x))
+    if isinstance(op, ops.LeftShift):
+        return out.cast(out.add("BitShift", value, bits, direction="LEFT"), "uint64", x.dtype)
+    is_signed = x.dtype.startswith("int")
+    signs = out.add("BitShift", value, np.uint64(63 if is_signed else 64), direction="RIGHT")
+    mask = out.add("Mul", signs, np.uint64(2**64 - 1))
+    shifted = out.add("BitShift", out.add("BitwiseXor", value, mask), bits, direction="RIGHT")
+    return out.cast(out.add("BitwiseXor", shifted, mask), "uint64", x.dtype)
 
 
 @writes(ops.MulAddHigh)

@@ -118,6 +118,8 @@ def _geometry(window: ops.Window, pads: Shape) -> dict[str, Shape]:
 def reduce(out: Writer, op: ops.Reduce, x: Expr) -> str:
     operands = out.cast(x, x.dtype, wide(x.dtype)), out.sizes(op.axes)
     result = out.add(f"Reduce{op.reducer.title()}", *operands, noop_with_empty_axes=1)
+    if x.dtype == "bool":
+        return out.add("Greater", result, np.int32(0))
     return out.cast(result, wide(x.dtype), x.dtype)
 
 

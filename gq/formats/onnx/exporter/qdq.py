@@ -15,7 +15,7 @@ from gq.ir import Call, Constant, Expr, rewrite
 
 # Sums that lie on a coarser grid than this, in steps of the result, often land on a tie.
 _COARSE_GRID = 2.0**-18
-# An int32 bias may miss the true one by this many steps of the result.
+# An int32 bias may miss the true one by this many steps of the result, on average.
 _LARGEST_BIAS_ERROR = 2.0**-8
 _ONE = np.ones(())
 
@@ -55,7 +55,7 @@ def _integer_bias(layer: Expr, offset: np.ndarray) -> Expr | None:
                 return None
             steps = np.broadcast_to(offset.ravel() / scale.ravel(), layer.shape[1:2])  # type: ignore[arg-type]
             error = np.abs(np.rint(steps) - steps) * scale.ravel()
-            if np.abs(steps).max() < 2**30 and error.max() <= _LARGEST_BIAS_ERROR:
+            if np.abs(steps).max() < 2**30 and error.mean() <= _LARGEST_BIAS_ERROR:
                 bias = _dequantized(Constant(np.rint(steps).astype(np.int32)), scale.ravel())
                 return ops.along_axis(bias, 1, layer.type.rank)
     return None
