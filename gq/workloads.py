@@ -12,7 +12,7 @@ import numpy as np
 
 from gq import ops
 from gq.errors import ConfigError, GraphError
-from gq.ir import Call, Constant, Expr, Function, IRModule, TensorType, Var
+from gq.ir import Call, Constant, Expr, Function, IRModule, TensorType, Var, dims
 
 _SHIFT = 32
 _SPREAD_OF_A_PRODUCT = 147 * 73  # of uniform uint8 times uniform int8
@@ -35,12 +35,9 @@ def conv2d(
 
     Input and output are channels-last, as inside a model, so that no transpose is timed with it.
     """
-    x = ops.transpose(Var("x", TensorType(("batch", h, w or h, c), "uint8")), (0, 3, 1, 2))
-    window = r, s or r
-    padding = tuple((size - 1) * dilation // 2 if pad is None else pad for size in window)
-    conv = ops.Conv((stride, stride), padding * 2, (dilation, dilation), groups)
-    sums = conv(x, _weights(k, c // groups, *window)).named("conv2d")
-    return ops.transpose(_requantized(sums, axis=1), (0, 2, 3, 1))
+    return channels_last(
+        convolve(image(c, h, w or h), k, (r, s or r), stride, pad, dilation, groups)
+    )
 
 
 def dense(*, n: int, k: int, m: int = 1) -> Expr:
@@ -61,6 +58,33 @@ LAYERS: Mapping[str, Callable[..., Expr]] = {
     "dense": dense,
     "batch_matmul": batch_matmul,
 }
+
+
+def image(channels: int, height: int, width: int) -> Expr:
+    """An NCHW view of a uint8 input that is stored channels-last."""
+    stored = Var("x", TensorType(("batch", height, width, channels), "uint8"))
+    return ops.transpose(stored, (0, 3, 1, 2))
+
+
+def channels_last(x: Expr) -> Expr:
+    return ops.transpose(x, (0, 2, 3, 1))
+
+
+def convolve(
+    x: Expr,
+    channels: int,
+    window: tuple[int, int] = (1, 1),
+    stride: int = 1,
+    pad: int | None = None,
+    dilation: int = 1,
+    groups: int = 1,
+    residual: Expr | None = None,
+) -> Expr:
+    """A convolution of 8-bit NCHW `x`, requantized to uint8."""
+    padding = tuple((size - 1) * dilation // 2 if pad is None else pad for size in window)
+    conv = ops.Conv((stride, stride), padding * 2, (dilation, dilation), groups)
+    weights = _weights(channels, dims.resolve(x.shape[1], {}) // groups, *window)
+    return _requantized(conv(x, weights).named("conv2d"), axis=1, residual=residual)
 
 
 def parse_layer(text: str) -> IRModule:
@@ -99,15 +123,15 @@ def _weights(*shape: int) -> Constant:
     return Constant(np.random.default_rng(1).integers(-127, 128, shape, np.int8))
 
 
-def _requantized(sums: Call, axis: int) -> Expr:
+def _requantized(sums: Call, axis: int, residual: Expr | None = None) -> Expr:
     """Scaled so that most outputs lie inside the range, where a wrong sum would show."""
     assert isinstance(sums.op, ops.MatrixOp)
-    length, channels = TensorType(
-        [sums.op.reduction_length(*sums.args), sums.shape[axis]]
-    ).concrete_shape
+    length = dims.resolve(sums.op.reduction_length(*sums.args), {})
+    channels = dims.resolve(sums.shape[axis], {})
     rng = np.random.default_rng(2)
     gain = 2**_SHIFT * 48 / (_SPREAD_OF_A_PRODUCT * math.sqrt(length))
     multiplier = (gain * rng.uniform(0.5, 1, channels)).astype(np.int32)
     offset = rng.integers(96 << _SHIFT, 160 << _SHIFT, channels)
     c, m = (ops.along_axis(Constant(v), axis, sums.type.rank) for v in (offset, multiplier))
-    return ops.Requantize("uint8", 0, 255)(c, Constant(np.int32(_SHIFT)), sums, m)
+    terms = [sums, m] if residual is None else [sums, m, residual, Constant(np.int32(1 << 29))]
+    return ops.Requantize("uint8", 0, 255)(c, Constant(np.int32(_SHIFT)), *terms)

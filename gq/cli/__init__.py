@@ -47,10 +47,19 @@ def _options(
 
 
 class _Notices(logging.Handler):
-    """Prints to whatever standard error is at the time, which a progress bar redirects."""
+    """Prints each message once, to what is then standard error: a progress bar redirects it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._told: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        _tell(record.getMessage())
+        message = record.getMessage()
+        # The commands print the quantizer's findings themselves.
+        is_finding = record.levelno == logging.INFO and record.name == "gq.quantization"
+        if message not in self._told and not is_finding:
+            self._told.add(message)
+            _tell(message)
 
 
 def _tell(message: str) -> None:

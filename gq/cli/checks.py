@@ -1,5 +1,7 @@
 """The commands that need no model: selftest and demo."""
 
+import itertools
+
 import typer
 
 from gq.cli.options import Device, Threads
@@ -14,8 +16,14 @@ def selftest(device: Device = "auto", threads: Threads = None) -> None:
         say(f"{part + ':':10}{finding}")
     with showing_progress("starting") as progress:
         checks = run_selftest(device, threads, progress)
+    rows = []
+    for (place, name, failure), alike in itertools.groupby(
+        checks, lambda check: (check.device, check.name, check.failure)
+    ):
+        kernels = list(dict.fromkeys(kernel for check in alike for kernel in check.kernels))
+        shown = ", ".join(kernels) if failure or len(kernels) <= 3 else f"{len(kernels)} kernels"
+        rows.append([place, name, shown, failure or "ok"])
     say()
-    rows = [[c.device, c.name, ", ".join(c.kernels), c.failure or "ok"] for c in checks]
     print_table(("device", "check", "kernels", "result"), rows, text_columns=4)
     failed = sum(check.failure is not None for check in checks)
     say()

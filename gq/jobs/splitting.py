@@ -4,7 +4,20 @@ from collections.abc import Iterable, Sequence
 
 from gq import ops
 from gq.formats.datasets.samples import batch_axis
-from gq.ir import Call, Dim, Expr, Function, Kind, TensorType, Tuple, calls, dims, post_order
+from gq.ir import (
+    Call,
+    Dim,
+    Expr,
+    Function,
+    Kind,
+    TensorType,
+    Tuple,
+    calls,
+    dims,
+    evaluate,
+    free_vars,
+    post_order,
+)
 from gq.ir.sizes import match_sizes
 from gq.passes.expansion import expand_to_primitives
 
@@ -12,6 +25,7 @@ from gq.passes.expansion import expand_to_primitives
 _CPU_ELEMENTS = 1 << 23
 _GPU_ELEMENTS = 1 << 27
 _MAX_BATCH = 4096
+_TRIAL_BATCH, _TRIAL_SIZE = 3, 16
 
 
 class BatchSizer:
@@ -49,7 +63,8 @@ def samples_are_independent(function: Function) -> bool:
         return any(dims.names_in(size) & batch for size in sizes)
 
     gathers = (call for call in calls(function.body) if isinstance(call.op, ops.Gather))
-    if any(mentions_batch(_mixed_sizes(call)) for call in gathers):
+    across = (call for call in gathers if mentions_batch(_mixed_sizes(call)))
+    if not all(_reads_own_rows(call, function, batch) for call in across):
         return False
     body = expand_to_primitives(Tuple(function.outputs))
     mixed: set[Expr] = set()
@@ -61,6 +76,21 @@ def samples_are_independent(function: Function) -> bool:
         if pairs_samples or mentions_batch(_mixed_sizes(node)) or not mixed.isdisjoint(args):
             mixed.add(node)
     return body not in mixed
+
+
+def _reads_own_rows(gather: Call, function: Function, batch: set[str]) -> bool:
+    """True for a gather from flattened samples in which each one indexes only its own part.
+
+    PyTorch's exporter spells an attention mask this way.
+    """
+    indices = gather.args[1]
+    if free_vars(indices) or indices.shape[:1] != function.params[0].shape[:1]:
+        return False
+    names = {name for x in function.params for size in x.shape for name in dims.names_in(size)}
+    sizes = {name: _TRIAL_BATCH if name in batch else _TRIAL_SIZE for name in names}
+    [length] = _mixed_sizes(gather)
+    owners = evaluate(indices, sizes=sizes) * _TRIAL_BATCH // dims.resolve(length, sizes)
+    return all((own == sample).all() for sample, own in enumerate(owners))
 
 
 def _mixed_sizes(node: Expr) -> Sequence[Dim]:

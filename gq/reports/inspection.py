@@ -9,6 +9,7 @@ from gq.formats.models import load
 from gq.ir import Call, Constant, Expr, Function, IRModule, Kind, Var, calls, dims, post_order
 from gq.ir.types import BYTE_DTYPES
 from gq.ops import MatrixOp
+from gq.ops.regions import Offloaded
 from gq.passes.expansion import expand_to_primitives
 from gq.passes.pipelines import prepare
 from gq.runtime.stages import is_host_call
@@ -153,11 +154,11 @@ def _macs(product: Call, sizes: Mapping[str, int]) -> int:
 
 
 def _host_label(call: Call) -> str:
-    if isinstance(call.op, Function):
-        inner = dict.fromkeys(_host_label(inner) for inner in calls(call.op.body))
-        return f"{call.op.attrs.get('Compiler', 'fn')}: {', '.join(inner)}"
-    handed_over = getattr(call.op, "op_types", ())
-    return f"{call.op.label}: {', '.join(handed_over)}" if handed_over else call.op.label
+    """Who runs the call and, for a region, the operators in it."""
+    inside = calls(call.op.function.body) if isinstance(call.op, Offloaded) else [call]
+    names = (name for inner in inside for name in getattr(inner.op, "op_types", [inner.op.label]))
+    listed = ", ".join(dict.fromkeys(names))
+    return listed if listed == call.op.label else f"{call.op.label}: {listed}"
 
 
 def _outputs(main: Function) -> list[Tensor]:

@@ -28,9 +28,15 @@ def describe_machine() -> dict[str, str]:
 def _cpu() -> str:
     from llvmlite import binding
 
+    from gq.backends.cpu import isa
+    from gq.backends.cpu.threads import usable_cores
+
     features = binding.get_host_cpu_features()
     found = ", ".join(name for name in _CPU_FEATURES if features.get(name))
-    return f"{binding.get_host_cpu_name()} ({platform.machine()}) with {found or 'plain vectors'}"
+    return (
+        f"{binding.get_host_cpu_name()} ({platform.machine()}), {usable_cores()} cores, "
+        f"with {found or 'plain vectors'}; kernels use {isa.choose().name}"
+    )
 
 
 def _gpu() -> str:

@@ -79,6 +79,13 @@ def test_a_model_that_mixes_samples_gets_them_all_at_once(run, name):
     np.testing.assert_array_equal(run(MIXING[name], ROWS, batch_size=3)["output"], expected)
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_gather_over_samples_is_split_only_if_each_reads_its_own(step):
+    rows = ops.slice_axis(ops.Arange(dims.as_dim("batch"))(), 0, None, None, step)
+    picked = ops.Gather(0)(ops.reshape(X, (-1,)), rows * 4 + 1)
+    assert samples_are_independent(Function([X], picked)) == (step == 1)
+
+
 def test_ordinary_models_are_split():
     ids = var("ids", ("batch", "tokens"), "int64")
     vectors = ops.Gather(0)(Constant(ROWS), ids)
