@@ -14,7 +14,7 @@ from gq.ops import Reduce, Take
 
 MAX_GROUP_SIZE = 256
 _MAX_WAITING = 64
-_CHEAP = 4  # so few calls that computing them again beats storing their result
+_CHEAP = 6  # so few calls that computing them again beats storing their result
 
 
 @dataclass(eq=False)
@@ -57,6 +57,7 @@ class _Grouping:
         self.users = find_users(self.order)
         self.group_of: dict[Expr, Group] = {}
         self.waiting: dict[Expr, dict[Call, None]] = {}  # each with the waiting calls under it
+        self.reduced_in: dict[Expr, Group] = {}  # so that a row's minimum and maximum share a pass
         self.clock = itertools.count(1)
 
     def finish(self) -> list[Group]:
@@ -89,6 +90,9 @@ class _Grouping:
             group = Group(shaped.shape if isinstance(shaped.checked_type, TensorType) else ())
         if group.leader is None and node.op.kind is not Kind.ELEMENTWISE:
             group.leader = node
+        if node.op.kind is Kind.REDUCTION:
+            read = (arg for call in calls for arg in call.args if arg.shape == group.shape)
+            self.reduced_in.update(dict.fromkeys(read, group))
         self._place(group, node, calls, producers)
 
     def _place(
@@ -127,16 +131,18 @@ class _Grouping:
         """The best group that `calls` can join: it runs last of their producers, or can move."""
         if node.op.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION):
             return None
+        reduces = node.op.kind is Kind.REDUCTION
         latest = max((group.position for group in producers), default=0)
         tables = {self.group_of.get(call.args[0]) for call in calls if isinstance(call.op, Take)}
         choices = [
             (not group.is_read, arg.type.itemsize, group.position, group)
             for call in calls
             for arg in call.args
-            if (group := self.group_of.get(arg))
+            for group in (self.group_of.get(arg), self.reduced_in.get(arg) if reduces else None)
+            if group
             and group.members
             and group not in tables
-            and (group.position == latest or not group.is_read)
+            and (group.position >= latest or not group.is_read)
             and len(group.members) + len(calls) <= MAX_GROUP_SIZE
             and group.accepts(node)
         ]

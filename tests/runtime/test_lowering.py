@@ -89,3 +89,8 @@ def test_live_buffers_never_overlap_and_dead_ones_are_reused(rng):
         spans = sorted((offsets[buffer], offsets[buffer] + buffer.nbytes) for buffer in launch)
         assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans))
     assert total <= 5 * 4096
+
+
+def test_reductions_of_one_tensor_share_a_kernel():
+    x = var("x", (3, 40))
+    assert kinds(x / (ops.Reduce("max", (1,))(abs(x)) - ops.Reduce("min", (1,))(x))) == ["Row"]
