@@ -54,12 +54,21 @@ def rows_run_on(step: Step) -> bool:
     return all(view.reshape((images * pixels, channels)) for view in operand_views(step))
 
 
+def finishing(step: Step) -> Elementwise:
+    return _spec(step, _finishing_views(step))
+
+
 def finisher(site: Site, step: Step) -> tuple[int, int]:
     """The kernel that takes a step's sums through its formula, and its operands."""
+    kernel = site.kernel("maps.finish", finishing(step))
+    return kernel, _operand_table(site, step, _finishing_views(step))
+
+
+def _finishing_views(step: Step) -> list[View]:
     views = operand_views(step)
     if len(step.shape) == 3 and step.shape[1] == 1:  # rows that run on are then whole images
-        views = [_with_row_stride(view, view.strides[0]) for view in views]
-    return site.kernel("maps.finish", _spec(step, views)), _operand_table(site, step, views)
+        return [_with_row_stride(view, view.strides[0]) for view in views]
+    return views
 
 
 def _with_row_stride(view: View, stride: int) -> View:
@@ -86,7 +95,8 @@ def plan_map(site: Site, step: MapStep) -> Planned:
     views = _swapped(views)
     spec = _spec(step, views)
     if columns > 1 and all(view.strides[-2:] == (1, columns) for view in views[len(step.inputs) :]):
-        kernel = site.kernel("maps.interleaving", spec, columns)
+        outputs = (Access.INTERLEAVED,) * len(step.outputs)
+        kernel = site.kernel("maps.interleaving", spec._replace(outputs=outputs), columns)
         return _in_blocks(site, step, views, "map_interleaving", kernel, whole_axis=-2)
     return _in_blocks(site, step, views, "map", site.kernel("maps.elementwise", spec), -2)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gq.backends.cpu import images
-from gq.backends.cpu.elementwise import finisher, rows_run_on
+from gq.backends.cpu.elementwise import finisher, finishing, rows_run_on
 from gq.backends.cpu.heap import LINE, ceil_div, round_up
 from gq.backends.cpu.isa import WORD, Product
 from gq.backends.cpu.jobs import (
@@ -34,6 +34,7 @@ from gq.runtime.program import ConvStep, MatmulStep, Step
 _BLOCK_BYTES = 256 << 10  # of activations, which stay in the second-level cache for every panel
 _SMALL_WEIGHTS = 256 << 10  # these stay there themselves, so blocks may be short
 _SHORT_BLOCK = 192
+_FUSED_STEPS, _FUSED_INSTRUCTIONS, _FUSED_SIDE = 64, 24, 14
 _CHUNK_ROWS = 48  # their sums take a quarter of the first-level cache
 
 
@@ -53,7 +54,7 @@ def plan_conv(site: Site, step: ConvStep) -> Planned:
     if images.is_padded(source) or dtype != product.activations:
         source = images.with_staging(site, source, dtype, product.activations, step.fill)
     panels = _filter_panels(site, step, packed, source)
-    return _plan(site, step, f"conv_{product.name}", source, panels, wanted)
+    return _plan(site, step, product, source, panels, wanted)
 
 
 def plan_matmul(site: Site, step: MatmulStep) -> Planned:
@@ -82,7 +83,7 @@ def plan_matmul(site: Site, step: MatmulStep) -> Planned:
         nbytes = vectors * isa.vector_bytes * (steps + 1)
         panels.append(Panel(multiply, place, nbytes, steps, offsets, 0, column, count, prepare))
     matrices = Matrices(site.address(b), *(n * b.buffer.itemsize for n in b.strides), depth)  # type: ignore[call-arg]
-    return _plan(site, step, f"matmul_{product.name}", source, panels, wanted, matrices)
+    return _plan(site, step, product, source, panels, wanted, matrices)
 
 
 def _cycles(site: Site, step: Step, product: Product) -> float:
@@ -158,20 +159,38 @@ def _strips(site: Site, panels: Sequence[Panel]) -> list[Strip]:
         if strips and (last := strips[-1]).columns + stored <= STRIP:
             strips[-1] = last._replace(end_panel=number + 1, columns=last.columns + panel.columns)
         else:
-            strips.append(Strip(number, number + 1, panel.column, panel.columns))
+            strips.append(Strip(number, number + 1, panel.column, panel.columns, 0))
     return strips
+
+
+def _with_fusion(
+    site: Site, step: Step, product: Product, strip: Strip, panels: Sequence[Panel]
+) -> Strip:
+    """A kernel for one formula and width pays where storing short sums is much of the work.
+
+    The choice rests on nothing that a batch size or a sequence length changes.
+    """
+    is_image = isinstance(step, ConvStep) and step.geometry.output[0] >= _FUSED_SIDE
+    is_short = panels[strip.first_panel].steps <= _FUSED_STEPS
+    is_short &= len(step.formula.instructions) <= _FUSED_INSTRUCTIONS
+    is_lone = strip.end_panel == strip.first_panel + 1
+    if not (site.isa.has_masks and is_image and is_short and is_lone):
+        return strip
+    kernel = site.kernel("products.multiply_and_finish", product, strip.columns, finishing(step))
+    return strip._replace(fused=kernel)
 
 
 def _plan(
     site: Site,
     step: Step,
-    name: str,
+    product: Product,
     source: Source,
     panels: Sequence[Panel],
     wanted: int,
     matrices: Matrices | None = None,
 ) -> Planned:
     strips, blocks = _strips(site, panels), images.block_count(source)
+    strips = [_with_fusion(site, step, product, strip, panels) for strip in strips]
     shares = min(ceil_div(wanted, blocks), len(strips))
     strides = np.multiply(images.strides_read(source), (1, source.stride_y, source.stride_x))
     row_offsets = strides @ np.indices(images.block_shape(source)).reshape(3, -1)
@@ -197,4 +216,5 @@ def _plan(
         sums=HEADER,
     )
     scratch = packed + (STRIP_PITCH * (panels[0].steps + 1) if matrices else 0)
+    name = f"{'matmul' if matrices else 'conv'}_{product.name}"
     return Planned(name, site.task("drivers.gemm", job, blocks * shares), scratch)

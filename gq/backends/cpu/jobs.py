@@ -129,6 +129,7 @@ class Strip(NamedTuple):
     end_panel: int
     column: int
     columns: int
+    fused: int  # a kernel that both multiplies and finishes a lone panel, or 0
 
 
 class Matrices(NamedTuple):
@@ -164,7 +165,9 @@ class Windows(NamedTuple):
     """A depthwise convolution or a pool. An item is a block of pixels and a share of channels."""
 
     source: int
-    reduce: int  # `reduce(job, image, y, rows, x, columns, channel, scratch)` leaves sums
+    reduce: int  # `reduce(job, image, y, rows, x, columns, channel, sums)` does a run of channels
+    reduce_last: int  # the same for a last run that is shorter
+    run: int
     weights: int
     size_y: int
     size_x: int
@@ -175,7 +178,7 @@ class Windows(NamedTuple):
     finish: int
     operands: int
     pitch: int
-    words: int  # an offset into scratch; the sums follow its header
+    words: int  # the distance from the sums to free scratch
 
 
 class Winograd(NamedTuple):

@@ -149,7 +149,7 @@ def _pack_panel(
 
 
 def pack_depthwise(heap: Heap, isa: Isa, dtype: str, filters: np.ndarray) -> int:
-    """The address of weights as `kernels.windows.depthwise` describes them."""
+    """The address of weights as `kernels.depthwise` describes them."""
     product, run = exact_product(isa, dtype), isa.tile_vectors * isa.lanes
     channels, _, height, width = filters.shape
     taps = np.zeros(

@@ -7,13 +7,14 @@ import numpy as np
 from gq.backends.cpu import images
 from gq.backends.cpu.elementwise import finisher
 from gq.backends.cpu.heap import ceil_div, round_up
-from gq.backends.cpu.jobs import HEADER, STRIP, STRIP_PITCH, Source, Windows
+from gq.backends.cpu.jobs import HEADER, STRIP, STRIP_PITCH, Source, Task, Windows
 from gq.backends.cpu.packing import exact_product, pack_depthwise
 from gq.backends.cpu.site import Planned, Site
 from gq.runtime.program import ConvStep, PoolStep, WindowStep
 
 _CHUNK_PIXELS = 64
 _LONGEST_ROW = 128
+_LARGEST_SLIDING_WINDOW = 25
 _SPARE_PIXELS = 4  # a depthwise tile may run past the end of a row
 
 
@@ -30,24 +31,38 @@ def plan_depthwise(site: Site, step: ConvStep) -> Planned:
     )
     source = images.source_of(site, step)
     source = source._replace(fill=images.fill_row(site, step.fill, dtype, source.channels, 1))
-    kernel = site.kernel("windows.depthwise", product, dtype)
-    planned = _plan(site, step, source, kernel, weights, STRIP_PITCH)
-    _, span = images.patch_size(source, 1, min(source.output_width, _LONGEST_ROW) + _SPARE_PIXELS)
-    words = ceil_div(step.geometry.size[0], product.depth) * span * STRIP_PITCH
-    return Planned(f"depthwise_{product.name}", planned.task, planned.scratch_bytes + words)
+    run, (height, width) = isa.tile_vectors * isa.lanes, step.geometry.size
+    if step.geometry.dilation == (1, 1) and height * width <= _LARGEST_SLIDING_WINDOW:
+        last = ceil_div(source.channels % run or run, isa.lanes)
+        window = product, dtype, (height, width), source.stride_x
+        kernels = [
+            site.kernel("depthwise.sliding", *window, vectors)
+            for vectors in (isa.tile_vectors if source.channels > run else last, last)
+        ]
+        name, words = "depthwise", 0
+    else:
+        kernels = [site.kernel("depthwise.any_window", product, dtype)] * 2
+        longest = min(source.output_width, _LONGEST_ROW) + _SPARE_PIXELS
+        _, span = images.patch_size(source, 1, longest)
+        name, words = "depthwise_staged", (ceil_div(height, product.depth) * span + 1) * STRIP_PITCH
+    task, scratch = _plan(site, step, source, (*kernels, run, weights), STRIP_PITCH)
+    return Planned(f"{name}_{product.name}", task, scratch + words)
 
 
 def plan_pool(site: Site, step: PoolStep) -> Planned:
     dtype = np.dtype(step.image.dtype)
     widens = step.reducer == "sum" and dtype.itemsize < 4
     sums = np.dtype(np.int32) if widens else dtype
-    kernel = site.kernel("windows.pool", step.reducer, dtype.name, sums.name)
-    return _plan(site, step, images.source_of(site, step), kernel, 0, STRIP * sums.itemsize)
+    run = min(STRIP, 4 * site.isa.vector_bytes // sums.itemsize)
+    kernel = site.kernel("pools.pool", step.reducer, dtype.name, sums.name, run)
+    source, pitch = images.source_of(site, step), STRIP * sums.itemsize
+    return Planned("pool", *_plan(site, step, source, (kernel, kernel, run, 0), pitch))
 
 
 def _plan(
-    site: Site, step: WindowStep, source: Source, kernel: int, weights: int, pitch: int
-) -> Planned:
+    site: Site, step: WindowStep, source: Source, reduction: tuple[int, ...], pitch: int
+) -> tuple[Task, int]:
+    """The task and its scratch bytes. `reduction` is the fields of `Windows` up to the weights."""
     work = math.prod(step.geometry.size) + len(step.formula.instructions)
     wanted = site.items_for(math.prod(step.shape) * work / (3 * site.isa.lanes))
     # Small images are split by channel, as the layers around them are.
@@ -60,12 +75,15 @@ def _plan(
         pixels = min(pixels, _LONGEST_ROW)
     source = images.with_blocks(source, pixels, joins_images=True)
     chunk = max(_CHUNK_PIXELS // source.block_width, 1)
-    words = HEADER + (chunk * source.block_width + _SPARE_PIXELS) * pitch
+    words = (chunk * source.block_width + _SPARE_PIXELS) * pitch
     (size_y, size_x), (gap_y, gap_x) = step.geometry.size, step.geometry.dilation
     finish, operands = finisher(site, step)
+    reduce, reduce_last, run, weights = reduction
     job = Windows(
         source=site.heap.records(source),
-        reduce=kernel,
+        reduce=reduce,
+        reduce_last=reduce_last,
+        run=run,
         weights=weights,
         size_y=size_y,
         size_x=size_x,
@@ -79,4 +97,4 @@ def _plan(
         words=words,
     )
     items = images.block_count(source) * ceil_div(source.channels, share)
-    return Planned("pool", site.task("drivers.windows", job, items), words)
+    return site.task("drivers.windows", job, items), HEADER + words

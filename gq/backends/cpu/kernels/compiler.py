@@ -79,6 +79,7 @@ def _lower(function: Callable[..., None]) -> Any:
     callee = context.declare_function(wrapper, result.fndesc)
     entry = ir.Function(wrapper, ir.FunctionType(ir.VoidType(), [I64] * len(hints)), ENTRY)
     entry.attributes.add("nounwind")
+    entry.attributes.alignstack = 64  # or spilled vectors straddle cache lines
     builder = ir.IRBuilder(entry.append_basic_block())
     values = [
         value if hint is int else builder.inttoptr(value, context.get_value_type(kind))

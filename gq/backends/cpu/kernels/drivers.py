@@ -18,7 +18,7 @@ from gq.backends.cpu.jobs import (
 from gq.backends.cpu.kernels.intrinsics import call, helper, least, most, peek, poke, reader
 
 source_at, panel_at, strip_at, _matrices_at = map(reader, (Source, Panel, Strip, Matrices))
-_windows_at = reader(Windows)
+_gemm_at, _windows_at = reader(Gemm), reader(Windows)
 _PANEL_BYTES = 8 * len(Panel._fields)
 
 
@@ -72,8 +72,21 @@ def blocks(isa: Isa) -> Callable[..., None]:
     return driver
 
 
+@helper
+def _pack(job: Gemm, strip: Strip, outer: int, inner: int, packed: int) -> None:
+    b = _matrices_at(job.matrices, 0)
+    matrix = b.address + outer * b.outer_stride + inner * b.inner_stride
+    for number in range(strip.first_panel, strip.end_panel):
+        panel = panel_at(job.panels, number)
+        columns = matrix + panel.column * b.column_stride
+        call(panel.prepare, job.matrices, packed + panel.weights, columns, panel.columns)
+
+
 def gemm(isa: Isa) -> Callable[..., None]:
-    def driver(job: Gemm, item: int, scratch: int) -> None:
+    tile_rows = isa.tile_rows
+
+    def driver(address: int, item: int, scratch: int) -> None:
+        job = _gemm_at(address, 0)
         source = source_at(job.source, 0)
         block, share = item // job.shares, item % job.shares
         image, y, x, images, height, width = locate(source, block)
@@ -94,18 +107,22 @@ def gemm(isa: Isa) -> Callable[..., None]:
         first = job.strip_count * share // job.shares
         for index in range(first, job.strip_count * (share + 1) // job.shares):
             strip = strip_at(job.strips, index)
-            for row in range(0, pixels, job.chunk):
+            packed = 0
+            if job.matrices:
+                packed = scratch + job.packed
+                _pack(job, strip, outer, inner, packed)
+            done = 0
+            if strip.fused and pixels >= tile_rows:
+                done = pixels - pixels % tile_rows
+                only = job.panels + strip.first_panel * _PANEL_BYTES
+                call(
+                    strip.fused, address, only, start + panel_at(only, 0).start, image, pixel, done
+                )
+            for row in range(done, pixels, job.chunk):
                 rows = least(job.chunk, pixels - row)
                 for number in range(strip.first_panel, strip.end_panel):
                     panel = panel_at(job.panels, number)
-                    weights = panel.weights
-                    if job.matrices:
-                        weights += scratch + job.packed
-                        if row == 0:
-                            b = _matrices_at(job.matrices, 0)
-                            matrix = b.address + outer * b.outer_stride + inner * b.inner_stride
-                            matrix += panel.column * b.column_stride
-                            call(panel.prepare, job.matrices, weights, matrix, panel.columns)
+                    weights = packed + panel.weights
                     # While a strip is at work, its rows share the fetching of the next one.
                     following = panel.nbytes * (strip.end_panel - strip.first_panel)
                     ahead = weights + following + panel.nbytes * row // pixels
@@ -147,7 +164,11 @@ def windows(isa: Isa) -> Callable[..., None]:
             for y in range(top, top + height, job.chunk):
                 rows = least(job.chunk, top + height - y)
                 for channel in range(first, least(first + job.share, source.channels), STRIP):
-                    call(job.reduce, address, start, y, rows, x, width, channel, scratch)
+                    end = least(channel + STRIP, source.channels)
+                    for run in range(channel, end, job.run):
+                        reduce = job.reduce if run + job.run <= end else job.reduce_last
+                        to = scratch + HEADER + (run - channel) * job.pitch // STRIP
+                        call(reduce, address, start, y, rows, x, width, run, to)
                     call(
                         job.finish,
                         job.operands,
@@ -155,7 +176,7 @@ def windows(isa: Isa) -> Callable[..., None]:
                         y * source.output_width + x,
                         rows * width,
                         channel,
-                        least(STRIP, source.channels - channel),
+                        end - channel,
                         scratch + HEADER,
                         job.pitch,
                     )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from gq.backends.cpu.isa import Isa
 from gq.backends.cpu.jobs import Access, Elementwise
 from gq.backends.cpu.kernels import primitives
-from gq.backends.cpu.kernels.builder import Code, Int, element, size_of, vector
+from gq.backends.cpu.kernels.builder import I8, Code, Int, Value, element, size_of, vector
 from gq.backends.cpu.kernels.formulas import Evaluation, Operands
 from gq.backends.cpu.kernels.intrinsics import vector_kernel
 from gq.runtime.formula import Accumulator, Fetch
@@ -57,8 +57,29 @@ def elementwise(isa: Isa, spec: Elementwise) -> Callable[..., None]:
     return vector_kernel(isa, body)
 
 
+def row_finisher(
+    operands: Operands, column: Int, lanes: int, count: Int | None
+) -> Callable[[Int, Value], None]:
+    """Load a run of columns' constants, and return what finishes a row, given its sums."""
+    code, formula = operands.code, operands.formula
+    fixed = operands.loads(Access.SCALAR, Access.PER_COLUMN)
+    known = Evaluation(operands, code.int(0), column, lanes, count).values(fixed)
+
+    def finish_row(row: Int, sums: Value) -> None:
+        evaluation = Evaluation(operands, row, column, lanes, count, known)
+        for position, instruction in enumerate(formula.instructions):
+            if isinstance(instruction, Accumulator):
+                evaluation.known[position] = code.view(sums, element(instruction.dtype))
+        for output in range(len(formula.results)):
+            evaluation.store(output)
+
+    return finish_row
+
+
 def finish(isa: Isa, spec: Elementwise) -> Callable[..., None]:
     """Down each run of columns, so that per-channel constants stay in registers."""
+    accumulators = (n for n in spec.formula.instructions if isinstance(n, Accumulator))
+    sum_bytes = max((size_of(element(n.dtype)) for n in accumulators), default=1)
 
     def body(
         code: Code,
@@ -74,17 +95,10 @@ def finish(isa: Isa, spec: Elementwise) -> Callable[..., None]:
         operands = Operands(code, spec, table, outer)
 
         def visit(column: Int, lanes: int, count: Int | None) -> None:
-            fixed = operands.loads(Access.SCALAR, Access.PER_COLUMN)
-            known = Evaluation(operands, top, column, lanes, count).values(fixed)
+            finish_row = row_finisher(operands, column, lanes, count)
+            start = sums + (column - left) * sum_bytes
             with code.loop(0, rows) as row:
-                for position, instruction in enumerate(spec.formula.instructions):
-                    if isinstance(instruction, Accumulator):
-                        kind = element(instruction.dtype)
-                        start = sums + (column - left) * size_of(kind)
-                        known[position] = code.load(vector(kind, lanes), start, row * pitch)
-                evaluation = Evaluation(operands, top + row, column, lanes, count, known)
-                for output in range(len(spec.outputs)):
-                    evaluation.store(output)
+                finish_row(top + row, code.load(vector(I8, lanes * sum_bytes), start, row * pitch))
 
         over_columns(code, left, columns, wide_lanes(isa, spec), visit)
 
@@ -106,7 +120,13 @@ def interleaving(isa: Isa, spec: Elementwise, rows: int) -> Callable[..., None]:
                 values = [primitives.to_memory(code, p.value(result), dtype) for p in planes]
                 address = output.address + column * output.column_stride
                 if count is None:
-                    code.store(code.interleave(values), address)
+                    # Byte shuffles are cheap only within 16 bytes.
+                    pieces = zip(
+                        *(code.split(value, min(lanes, 16)) for value in values), strict=True
+                    )
+                    for n, piece in enumerate(pieces):
+                        pixels = code.interleave(piece)
+                        code.store(pixels, address, n * size_of(pixels.type))
                 else:
                     for row, value in enumerate(values):
                         start = address + row * size_of(element(dtype))

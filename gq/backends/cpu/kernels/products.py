@@ -1,9 +1,10 @@
 """The register-blocked microkernel, its inner steps, and the kernels that lay out its operands."""
 
 from collections.abc import Callable
+from typing import Any
 
 from gq.backends.cpu.isa import WORD, Isa, Product
-from gq.backends.cpu.jobs import STRIP_PITCH, Matrices, Panel
+from gq.backends.cpu.jobs import STRIP_PITCH, Elementwise, Gemm, Matrices, Panel
 from gq.backends.cpu.kernels.builder import (
     F32,
     I8,
@@ -17,7 +18,9 @@ from gq.backends.cpu.kernels.builder import (
     size_of,
     vector,
 )
+from gq.backends.cpu.kernels.formulas import Operands
 from gq.backends.cpu.kernels.intrinsics import vector_kernel
+from gq.backends.cpu.kernels.maps import row_finisher, wide_lanes
 
 
 def step(code: Code, product: Product, sums: Value, a: Value, b: Value) -> Value:
@@ -52,12 +55,51 @@ def convert_elements(code: Code, values: Value, dtype: str, target: str) -> Valu
     return code.ir.xor(values, code.like(values, -128))
 
 
-def multiply(isa: Isa, product: Product, vectors: int) -> Callable[..., None]:
-    """Rows times one panel, into a strip of sums.
+class _Tile:
+    """The sums of a few rows and one panel, in registers."""
 
-    On the way it prefetches, from `ahead`, its share of a panel that `all_rows` will fetch together.
-    """
-    register, width = vector(I32, isa.lanes), isa.vector_bytes
+    def __init__(
+        self, code: Code, product: Product, vectors: int, weights: Int, starts: list[Int]
+    ) -> None:
+        self._code, self._product, self._vectors = code, product, vectors
+        self._weights, self._starts = weights, starts
+        initial = self._words(code.int(0))
+        self._totals = [[Variable(code, value) for value in initial] for _ in starts]
+
+    def _words(self, index: Int) -> list[Value]:
+        width, register = self._code.isa.vector_bytes, vector(I32, self._code.isa.lanes)
+        start = self._weights + index * (self._vectors * width)
+        return [self._code.load(register, start, n * width) for n in range(self._vectors)]
+
+    def take_steps(self, panel: Any, prefetcher: "_Prefetcher") -> None:
+        code = self._code
+        with code.loop(0, panel.steps) as index:
+            offset, b = code.read(panel.offsets, index, I32), self._words(index + 1)
+            prefetcher.advance()
+            for start, totals in zip(self._starts, self._totals, strict=True):
+                a = code.splat(code.load(I32, start, offset), code.isa.lanes)
+                for total, column in zip(totals, b, strict=True):
+                    total.set(step(code, self._product, total.get(), a, column))
+
+    def sums(self) -> list[list[Value]]:
+        return [[total.get() for total in totals] for totals in self._totals]
+
+
+class _Prefetcher:
+    """Fetches the weights that come next, at the pace that has them there after `rows` rows."""
+
+    def __init__(self, code: Code, ahead: Int, vectors: int, rows: Int) -> None:
+        tile_bytes = vectors * code.isa.vector_bytes * code.isa.tile_rows
+        self._code, self._next = code, Variable(code, ahead)
+        self._pace = code.min((rows + tile_bytes - 1) // rows, 64)
+
+    def advance(self) -> None:
+        self._code.prefetch(self._next.get())
+        self._next.set(self._next.get() + self._pace)
+
+
+def multiply(isa: Isa, product: Product, vectors: int) -> Callable[..., None]:
+    """Some of a block's `all_rows` times one panel, into a strip of sums."""
 
     def body(
         code: Code,
@@ -70,35 +112,54 @@ def multiply(isa: Isa, product: Product, vectors: int) -> Callable[..., None]:
         ahead: Int,
         all_rows: Int,
     ) -> None:
-        panel = code.record(Panel, address)
-        pace = code.min((all_rows + vectors * width * isa.tile_rows - 1) // all_rows, 64)
-        upcoming = Variable(code, ahead)
-
-        def tile(top: Int, height: int) -> None:
-            starts = [start + code.read(row_offsets, top + n, I32) for n in range(height)]
-            initial = [code.load(register, weights, n * width) for n in range(vectors)]
-            totals = [[Variable(code, value) for value in initial] for _ in starts]
-            with code.loop(0, panel.steps) as index:
-                offset = code.read(panel.offsets, index, I32)
-                words = weights + index * (vectors * width)
-                b = [code.load(register, words, (vectors + n) * width) for n in range(vectors)]
-                code.prefetch(upcoming.get())
-                upcoming.set(upcoming.get() + pace)
-                for row, row_totals in zip(starts, totals, strict=True):
-                    a = code.splat(code.load(I32, row, offset), isa.lanes)
-                    for total, column in zip(row_totals, b, strict=True):
-                        total.set(step(code, product, total.get(), a, column))
-            first = sums + top * STRIP_PITCH
-            for row, row_totals in enumerate(totals):
-                for n, total in enumerate(row_totals):
-                    code.store(total.get(), first, row * STRIP_PITCH + n * width)
-
+        panel, prefetcher = code.record(Panel, address), _Prefetcher(code, ahead, vectors, all_rows)
         done = code.int(0)
         for height in sorted({isa.tile_rows, 4, 2, 1}, reverse=True):
             stop = rows - (rows - done) % height
             with code.loop(done, stop, height) as top:
-                tile(top, height)
+                starts = [start + code.read(row_offsets, top + n, I32) for n in range(height)]
+                tile = _Tile(code, product, vectors, weights, starts)
+                tile.take_steps(panel, prefetcher)
+                for row, totals in enumerate(tile.sums()):
+                    for n, total in enumerate(totals):
+                        offset = row * STRIP_PITCH + n * isa.vector_bytes
+                        code.store(total, sums + top * STRIP_PITCH, offset)
             done = stop
+
+    return vector_kernel(isa, body)
+
+
+def multiply_and_finish(
+    isa: Isa, product: Product, columns: int, spec: Elementwise
+) -> Callable[..., None]:
+    """Whole tiles of rows times a panel, and on through the formula without leaving registers."""
+    height, vectors = isa.tile_rows, -(-columns // isa.lanes)
+    together = vectors if columns == wide_lanes(isa, spec) else 1
+
+    def body(
+        code: Code,
+        job_address: Int,
+        panel_address: Int,
+        start: Int,
+        outer: Int,
+        first_row: Int,
+        rows: Int,
+    ) -> None:
+        job, panel = code.record(Gemm, job_address), code.record(Panel, panel_address)
+        operands, lanes = Operands(code, spec, job.operands, outer), together * isa.lanes
+        counts = {
+            n: code.int(columns - n) if columns - n < lanes else None
+            for n in range(0, columns, lanes)
+        }
+        finishers = [row_finisher(operands, panel.column + n, lanes, counts[n]) for n in counts]
+        prefetcher = _Prefetcher(code, panel.weights + panel.nbytes, vectors, rows)
+        with code.loop(0, rows, height) as top:
+            starts = [start + code.read(job.row_offsets, top + n, I32) for n in range(height)]
+            tile = _Tile(code, product, vectors, panel.weights, starts)
+            tile.take_steps(panel, prefetcher)
+            for row, sums in enumerate(tile.sums()):
+                for n, finish_row in enumerate(finishers):
+                    finish_row(first_row + top + row, code.join(sums[n * together :][:together]))
 
     return vector_kernel(isa, body)
 
