@@ -10,10 +10,17 @@ from pathlib import Path
 from gq.errors import FormatError
 
 
+def check_replaceable(path: Path) -> None:
+    """Renaming over a device, such as /dev/null, would destroy it."""
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (Path.exists can raise)
+        raise FormatError(f"cannot write {path}: it is a folder, device or pipe; name a file")
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds."""
     target = Path(path).resolve()
+    check_replaceable(Path(path))
     scratch = target.with_name(f".{secrets.token_hex(8)}.partial{target.suffix}")
     try:
         yield scratch

@@ -14,7 +14,7 @@ def selftest(device: Device = "auto", threads: Threads = None) -> None:
 
     for part, finding in describe_machine().items():
         say(f"{part + ':':10}{finding}")
-    with showing_progress("starting") as progress:
+    with showing_progress("Starting") as progress:
         checks = run_selftest(device, threads, progress)
     rows = []
     for (place, name, failure), alike in itertools.groupby(
@@ -38,7 +38,7 @@ def demo(device: Device = "auto", threads: Threads = None) -> None:
     """Quantize and run a small built-in model, offline."""
     from gq.demo import CREDIT, run_demo
 
-    with showing_progress("loading") as progress:
+    with showing_progress("Loading") as progress:
         outcomes = run_demo(device, threads, progress)
     exact, int8 = outcomes["float"], outcomes["int8"]
     say(f"A small CNN reads {int8.samples} unseen handwritten digits, on {int8.device}.")

@@ -61,7 +61,7 @@ def quantize(
     options = {name: _value(text) for name, text in assignments(settings, "--set").items()}
     named = {"min_sqnr": min_sqnr, "skip_layers": skip or None, "preset": preset}
     config = gq.qconfig(**options | {k: v for k, v in named.items() if v is not None})
-    with showing_progress("loading") as progress:
+    with showing_progress("Loading") as progress:
         original = _with_images(gq.load(model), normalize, mean, std, bgr, crop, image_size)
         int8 = gq.quantize(original, dataset=calibration, config=config, progress=progress)
         gq.save(int8, output)
@@ -99,7 +99,7 @@ def run(
     check_output(output, model, data)
     with tempfile.TemporaryDirectory() as folder:
         target = output or Path(folder, "outputs.npz")
-        with showing_progress("loading") as progress:
+        with showing_progress("Loading") as progress:
             samples = gq.run_dataset(
                 _with_images(gq.load(model), normalize, mean, std, bgr, crop, image_size),
                 data,

@@ -8,6 +8,7 @@ from typing import Annotated, TypeVar
 from typer import Argument, Option
 
 from gq.errors import ConfigError, FormatError
+from gq.files import check_replaceable
 
 Number = TypeVar("Number", int, float)
 
@@ -37,8 +38,7 @@ def check_output(path: Path | None, *inputs: Path | None) -> None:
     if path is None:
         return
     folder = path.resolve().parent
-    if path.is_dir():
-        raise FormatError(f"cannot write {path}: it is a folder; name a file")
+    check_replaceable(path)
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise FormatError(f"cannot write {path}: the folder {folder} is missing or read-only")
     if path.resolve() in [other.resolve() for other in inputs if other]:

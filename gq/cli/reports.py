@@ -48,7 +48,7 @@ def compare(
     from gq.cli.tables import print_comparison
 
     check_output(html, original, model, data)
-    with showing_progress("loading") as progress:
+    with showing_progress("Loading") as progress:
         comparison = gq.compare(
             original, model, data, device=device, layer_samples=layer_samples, progress=progress
         )
@@ -86,7 +86,7 @@ def bench(
         raise ConfigError(f"the plot is written as .svg or .html, not as {plot.name}")
     batches = numbers(batch, int, "--batch") if batch else None
     sizes = {name: numbers(n, int, "--size")[0] for name, n in assignments(size, "--size").items()}
-    with showing_progress("loading") as progress:
+    with showing_progress("Loading") as progress:
         benchmark = gq.bench(
             model,
             batches,

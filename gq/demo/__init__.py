@@ -48,7 +48,7 @@ def run_demo(
     models["int8"] = gq.quantize(models["float"], dataset=calibration, progress=progress)
     outcomes = {}
     for done, (name, model) in enumerate(models.items()):
-        progress("compiling and timing", done, len(models))
+        progress("Compiling and timing", done, len(models))
         saved, file_bytes = _through_a_file(model)
         engine = gq.build(saved, device, threads)
         correct = int((engine(images).argmax(1) == labels).sum())

@@ -60,11 +60,11 @@ def _results(
 
 def _reported(results: Iterable[Result], total: int | None, progress: Progress) -> Iterator[Result]:
     done = 0
-    progress("running", done, total)
+    progress("Running", done, total)
     for result in results:
         yield result
         done += result.count
-        progress("running", done, total)
+        progress("Running", done, total)
 
 
 def _write(results: Iterable[Result], function: Function, path: Path) -> int:

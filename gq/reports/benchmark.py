@@ -78,12 +78,12 @@ def bench(
     module = workloads.parse_layer(model) if is_layer else load(model)
     cases = _cases(module, batches, sizes or {})
     engine = build(module, device, threads)
-    progress("timing", 0, len(cases))
+    progress("Timing", 0, len(cases))
     roof = find_roof(engine.device if device == "auto" else device, threads)
     timings = []
     for batch, case in cases.items():
         timings.append(_time(engine, batch, case, seconds, roof))
-        progress("timing", len(timings), len(cases))
+        progress("Timing", len(timings), len(cases))
     return Benchmark(engine.device, threads, roof, timings)
 
 

@@ -110,7 +110,7 @@ def _layer_batches(
 ) -> Iterator[dict[str, np.ndarray]]:
     done = 0
     for batch in data.batches(_BATCH, chosen):
-        progress("comparing layers", done, len(chosen))
+        progress("Comparing layers", done, len(chosen))
         yield batch.arrays
         done += batch.count
 
@@ -122,7 +122,7 @@ def _output_errors(
     tallies = {name: _Tally() for name in exact.main.output_names}
     done = 0
     for batch in data.batches():
-        progress("comparing outputs", done, len(data))
+        progress("Comparing outputs", done, len(data))
         wanted, actual = (engine.run(batch.arrays) for engine in engines)
         for name, tally in tallies.items():
             tally.add(wanted[name], actual[name])

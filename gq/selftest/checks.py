@@ -45,7 +45,7 @@ def _check_all(backend: Backend | None, progress: Progress) -> Iterator[Check]:
 
         backend = rotation = Rotation(backend)
     for done, (name, case) in enumerate(CASES.items()):
-        progress(f"checking {name}", done, len(CASES))
+        progress(f"Checking {name}", done, len(CASES))
         function = IRModule.from_expr(case()).main
         yield check(name, function, backend)
         while rotation and rotation.has_more:

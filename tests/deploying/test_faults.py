@@ -49,6 +49,13 @@ def old_file(tmp_path):
     return tmp_path / "model.gq"
 
 
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(gq.FormatError, match="device or pipe"):
+        gq.save(MODEL, tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
+
+
 def limit_file_size():
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -110,7 +117,7 @@ gq.cli.terminal._SECONDS_BETWEEN_LINES = 0
 sys.argv[1:] = {arguments}
 gq.cli.main()"""
     with python(script, cwd=folder, stderr=subprocess.PIPE) as job:
-        next(line for line in job.stderr if "running: 5 of" in line)
+        next(line for line in job.stderr if "Running: 5 of" in line)
         job.send_signal(number)
         rest = job.stderr.read()
     assert job.returncode == 128 + number

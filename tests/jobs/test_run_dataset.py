@@ -110,7 +110,7 @@ def test_memory_is_flat_and_progress_is_reported(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < count * row.nbytes / 4
-    assert steps == [("running", done, count) for done in range(0, count + 1, 4)]
+    assert steps == [("Running", done, count) for done in range(0, count + 1, 4)]
     assert (np.load(tmp_path / "out.npz")["output"] == -1).all()
 
 
