@@ -33,13 +33,17 @@ _OPERATORS = """
     shape_of sigmoid sign sin slice_like split sqrt squeeze stack std strided_slice subtract sum
     take tanh tile transpose trunc variance where zeros zeros_like
 """
-# Public names by the module that defines them, which is imported on first use to keep start-up short.
+# Public names by the module that defines them, which is imported on first use.
 _EXPORTS = {
+    "gq.build_module": ["bind_params_by_name", "cpu", "create_executor", "cuda", "optimize"],
+    "gq.expr_functor": ["ExprFunctor", "ExprMutator", "ExprVisitor"],
     "gq.engine": ["Engine", "build"],
     "gq.formats.datasets": ["with_normalization"],
     "gq.formats.models": ["export", "load", "save"],
     "gq.frontend.values": ["Any", "const", "scalar_type", "var"],
-    "gq.op": _OPERATORS.split(),
+    "gq.op": [*_OPERATORS.split(), "annotation"],
+    "gq.passes.binding": ["bind"],
+    "gq.transform": ["build_config"],
     "gq.jobs": ["run_dataset"],
     "gq.reports.benchmark": ["bench"],
     "gq.reports.comparison": ["compare"],
@@ -48,6 +52,7 @@ _EXPORTS = {
         "Call",
         "Constant",
         "Expr",
+        "FuncType",
         "Function",
         "GlobalVar",
         "IRModule",
@@ -56,10 +61,26 @@ _EXPORTS = {
         "TupleGetItem",
         "TupleType",
         "Var",
+        "structural_equal",
     ],
     "gq.quantization": ["current_qconfig", "qconfig", "quantize"],
 }
-_SUBMODULES = ["ir", "nn", "op", "ops", "quantization", "transform"]
+_SUBMODULES = [
+    "analysis",
+    "build_module",
+    "contrib",
+    "dataflow_pattern",
+    "expr_functor",
+    "ir",
+    "nd",
+    "nn",
+    "op",
+    "ops",
+    "qnn",
+    "quantization",
+    "testing",
+    "transform",
+]
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,13 +26,15 @@ def build(
     device: str = "auto",
     threads: int | None = None,
     params: Mapping[str, Any] | None = None,
+    target: str | None = None,
 ) -> "Engine":
     """Make an int8 or float model ready to run.
 
     `device` is "auto", "cuda", "cuda:N", "cpu", "reference" or "emulator". `params` binds inputs
     to constant values by name. Kernels are chosen at the first run with each set of shapes.
+    `target` is Relay's word for `device`, and its "llvm" is "cpu".
     """
-    return Engine(prepare(IRModule.from_expr(model), params), device, threads)
+    return Engine(prepare(IRModule.from_expr(model), params), target or device, threads)
 
 
 class Engine:
@@ -66,6 +68,12 @@ class Engine:
         outputs = self._run(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def run_batches(self, batches: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+        """`run` on each batch in turn. On a GPU, one batch is copied while another is computed."""
+        pipeline = getattr(self._backend, "pipeline", map)
+        for outputs in pipeline(self._run, map(self._in_order, batches)):
+            yield dict(zip(self.output_names, outputs, strict=True))
+
     def launches(self, inputs: Mapping[str, Any] | None = None) -> list[Launch]:
         """The kernel calls of one forward pass over `inputs`, or over one sample of zeros."""
         with self._turn():
@@ -97,6 +105,10 @@ class Engine:
                 for plan, arrays in self._plans(inputs)
                 for timed in zip(plan.launches, plan.profile(arrays, repeats), strict=True)
             ]
+
+    def __getitem__(self, name: str) -> Callable[..., "Engine"]:
+        """For Relay's `GraphModule(lib["default"](device))`."""
+        return {"default": lambda *_: self}[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The device is kept as it was asked for, so "auto" chooses anew on another machine.

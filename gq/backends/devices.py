@@ -13,7 +13,7 @@ def open_device(device: str, threads: int | None = None) -> Backend | None:
     """None stands for `reference`, which needs no backend."""
     if threads is not None and (not isinstance(threads, int) or threads < 1):
         raise ConfigError(f"threads must be a whole number from 1 up, not {threads!r}")
-    match str(device):
+    match re.sub(r"^(llvm|c)( -.*)?$", "cpu", str(device)):
         case "auto":
             return _best_available(threads)
         case "reference":

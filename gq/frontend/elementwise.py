@@ -134,9 +134,3 @@ def where(condition: Expr, x: Operand, y: Operand) -> Expr:
     if not isinstance(x, Expr) and not isinstance(y, Expr):
         x = const(x)
     return ops.Where()(condition.astype("bool"), x, y)
-
-
-@builder
-def stop_fusion(data: Expr) -> Expr:
-    """`data`, stored: no kernel spans it."""
-    return ops.StopFusion()(data)

@@ -95,8 +95,8 @@ def arange(
     """`np.arange`, of numbers or constants."""
     given = [bound.data if isinstance(bound, Constant) else bound for bound in (start, stop, step)]
     require(not any(isinstance(bound, Expr) for bound in given), "its bounds must be constant")
-    bounds = [None if bound is None else np.asarray(bound).item() for bound in given]
-    return Constant(np.arange(*bounds).astype(dtype))
+    first, last, stride = (np.asarray(bound).item() for bound in given)
+    return Constant(np.arange(first, last, stride).astype(dtype))
 
 
 def shape_of(data: Expr, dtype: str = "int32") -> Expr:

@@ -13,6 +13,7 @@ from gq.frontend.building import Sizes, deduce, is_undeclared, named, per_axis, 
 from gq.ir import Dim, Expr, TensorType, Var, require
 from gq.nn.linear import optional_dtype
 from gq.ops.layout import SPATIAL_AXES
+from gq.passes.layouts import in_layout
 
 
 def _convolution(rank: int) -> Callable[..., Expr]:
@@ -32,6 +33,7 @@ def _convolution(rank: int) -> Callable[..., Expr]:
         out_layout: str = "",
         out_dtype: DTypeLike = "",
     ) -> Expr:
+        data, weight = in_layout(data, data_layout), in_layout(weight, kernel_layout)
         inputs = _input_channels(data, data_layout, plain_data, groups)
         size = None if kernel_size is None else per_axis(kernel_size, rank, "kernel_size")
         _deduce_weight(
@@ -76,6 +78,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Expr]:
         output_padding: Sizes = 0,
         out_dtype: DTypeLike = "",
     ) -> Expr:
+        data, weight = in_layout(data, data_layout), in_layout(weight, kernel_layout)
         inputs = _input_channels(data, data_layout, plain_data, groups)
         size = None if kernel_size is None else per_axis(kernel_size, rank, "kernel_size")
         leading = inputs, None if channels is None else channels // groups

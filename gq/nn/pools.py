@@ -6,6 +6,7 @@ from gq import ops
 from gq.frontend.building import Sizes, named, per_axis, per_side
 from gq.ir import Expr, TensorType, require
 from gq.ops.layout import SPATIAL_AXES
+from gq.passes.layouts import in_layout
 
 
 def _max_pool(rank: int) -> Callable[..., Expr]:
@@ -21,6 +22,7 @@ def _max_pool(rank: int) -> Callable[..., Expr]:
         out_layout: str = "",
         ceil_mode: bool = False,
     ) -> Expr:
+        data = in_layout(data, layout)
         window = _window(rank, pool_size, strides, dilation, padding)
         if ceil_mode:
             window = ops.with_ceil_mode(window, _channels_first(data, layout, plain).shape[2:])
@@ -44,6 +46,7 @@ def _avg_pool(rank: int) -> Callable[..., Expr]:
         ceil_mode: bool = False,
         count_include_pad: bool = False,
     ) -> Expr:
+        data = in_layout(data, layout)
         window = _window(rank, pool_size, strides, dilation, padding)
         counted = window.padding if count_include_pad else (0, 0) * rank
         if ceil_mode:

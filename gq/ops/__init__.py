@@ -70,8 +70,17 @@ from gq.ops.normalization import BatchNorm, LayerNorm, Softmax
 from gq.ops.onnx_nodes import AfterSizes, OnnxNodes
 from gq.ops.ordering import Scan, Scatter, TopK
 from gq.ops.pooling import AvgPool, Pool, with_ceil_mode
+from gq.ops.prequantized import (
+    QnnArithmetic,
+    QnnDequantize,
+    QnnLayer,
+    QnnOp,
+    QnnQuantize,
+    QnnRequantize,
+)
 from gq.ops.quantized import Dequantize, Lookup, Quantize, Requantize
 from gq.ops.reduction import ArgReduce, Mean, Reduce, reduce
+from gq.ops.regions import CompilerBegin, CompilerEnd, Marker, Offloaded
 from gq.ops.resize import Resize
 from gq.ops.scalar import (
     Abs,

@@ -29,6 +29,17 @@ def merge_views(node: Call) -> Expr | None:
     return node.args[0] if outer == sorted(outer) else None
 
 
+def merge_batch_reshapes(node: Call) -> Expr | None:
+    """Exporters flatten the batch axes, swap the last two, and restore them. One swap does that."""
+    match node:
+        case Call(ops.Reshape(shape), (Call(ops.Transpose(axes), (Call(ops.Reshape(), (x,)),)),)):
+            rank, inner = len(axes), node.args[0].args[0]
+            swaps_last = axes == (*range(rank - 2), rank - 1, rank - 2)
+            if swaps_last and shape[-2:] == inner.shape[-2:][::-1]:
+                return ops.swap_last_axes(ops.reshape(x, shape[:-2] + inner.shape[-2:]))
+    return None
+
+
 def merge_casts(node: Call) -> Expr | None:
     match node:
         case Call(ops.Cast(dtype), (x,)) if x.dtype == dtype:
@@ -97,6 +108,7 @@ def fold_padding(node: Call) -> Expr | None:
 
 EXACT_RULES: tuple[Rule, ...] = (
     merge_views,
+    merge_batch_reshapes,
     merge_casts,
     merge_clips,
     put_constant_last,
@@ -144,7 +156,7 @@ def merge_common_subexpressions(body: Expr, skip: Callable[[Expr], bool] | None 
     return rebuild(body, visit)
 
 
-def _identity(node: Expr) -> Hashable:
+def _identity(node: Expr) -> object:
     if isinstance(node, Constant) and node.data.size == 1:
         return type(node), node.type, node.data.tobytes()
     return node

@@ -1,12 +1,16 @@
 """Replacing calls to functions by their bodies."""
 
+import logging
 from collections.abc import Callable, Iterator
 
 from gq.errors import UnsupportedError
 from gq.ir import Call, Expr, Function, GlobalVar, IRModule, calls, rewrite
+from gq.ops.regions import BACKENDS, Offloaded
+
+log = logging.getLogger("gq")
 
 
-def inline_local(body: Expr, chosen: Callable[[Function], object] = lambda _: True) -> Expr:
+def inline_local(body: Expr, chosen: Callable[[Function], bool]) -> Expr:
     """Dissolve the `chosen` functions that `body` calls directly, and those inside them."""
 
     def rule(node: Call) -> Expr | None:
@@ -48,7 +52,14 @@ def inline_everything(module: IRModule) -> IRModule:
 
     def rule(node: Call) -> Expr | None:
         callee = module[node.op] if isinstance(node.op, GlobalVar) else node.op
-        return callee.inline(*node.args) if isinstance(callee, Function) else None
+        if not isinstance(callee, Function):
+            return None
+        compiler = callee.attrs.get("Compiler")
+        if compiler in BACKENDS:
+            return Offloaded(callee)(*node.args)
+        if compiler:
+            log.warning("no backend %r is registered, so gq runs its region itself", compiler)
+        return callee.inline(*node.args)
 
     main = module.main.with_body(rewrite(module.main.body, rule))
     return IRModule({"main": main}, module.attrs)

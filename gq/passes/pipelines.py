@@ -1,11 +1,11 @@
-"""The passes that `quantize` and `build` run. Neither heeds the caller's `PassContext`."""
+"""The passes that `quantize`, `build` and `optimize` run. Only the last heeds a `PassContext`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from gq import ops
-from gq.ir import Call, Expr, IRModule
-from gq.passes import algebra, canonical, standard
+from gq.ir import Call, Constant, Expr, Function, IRModule
+from gq.passes import algebra, canonical, parallel, standard
 from gq.passes.binding import bind_params_by_name
 from gq.passes.folding import fold_call
 from gq.passes.inlining import inline_everything
@@ -47,13 +47,43 @@ def prepare(module: IRModule, params: Params = None) -> IRModule:
         standard.FoldExplicitPadding(),
         standard.BackwardFoldScaleAxis(),
         body_pass("MergeBiases", 0, lambda body: algebra.merge_constants(body, _is_float_layer)),
+        body_pass("CombineProjections", 0, _combine_projections),
     ]
     return _run(passes, module, params)
 
 
+def optimize(
+    mod: IRModule | Function | Expr, target: object = None, params: Params = None
+) -> tuple[IRModule, dict[str, Any]]:
+    """The module after the standard passes that the current `PassContext` enables, fused.
+
+    `params` become constants inside it, so the second result is empty. The graph is the same for
+    every `target`: each backend chooses layouts and kernels when it is built.
+    """
+    module = IRModule.from_expr(mod)
+    passes = [
+        standard.Legalize(),
+        standard.SimplifyInference(),
+        standard.EliminateCommonSubexpr(),
+        standard.CombineParallelConv2D(),
+        standard.CombineParallelDense(),
+        standard.FoldConstant(),
+        standard.FoldScaleAxis(),
+        standard.SimplifyExpr(),
+        standard.CanonicalizeCast(),
+        standard.CanonicalizeOps(),
+        standard.AlterOpLayout(),
+        standard.FastMath(),
+        standard.FoldConstant(),
+        standard.FuseOps(),
+        standard.Inline(),
+    ]
+    return Sequential(passes)(module.with_main(bind_params_by_name(module.main, params))), {}
+
+
 def _inference_form() -> list[Pass]:
     """Passes that change no bit."""
-    expand = canonical.expanding(ops.BatchNorm, ops.Dropout, ops.BiasAdd)
+    expand = canonical.expanding(ops.BatchNorm, ops.Dropout, ops.BiasAdd, ops.QnnOp, ops.Marker)
     return [
         rule_pass("SimplifyExactly", 0, expand, fold_call, *algebra.EXACT_RULES),
         standard.EliminateCommonSubexpr(),
@@ -63,6 +93,16 @@ def _inference_form() -> list[Pass]:
 def _run(passes: list[Pass], module: IRModule, params: Params) -> IRModule:
     module = inline_everything(module.with_main(bind_params_by_name(module.main, params)))
     return Sequential(passes).run(module, PassContext(opt_level=3))
+
+
+def _combine_projections(body: Expr) -> Expr:
+    """Attention's query, key and value layers become one launch."""
+
+    def is_projection(layer: Call) -> bool:
+        is_dense = isinstance(layer.op, ops.Dense) and isinstance(layer.args[1], Constant)
+        return is_dense and layer.type.is_integer
+
+    return parallel.combine_parallel(body, is_projection, min_branches=2, whole_only=True)
 
 
 def _is_float_layer(node: Expr) -> bool:

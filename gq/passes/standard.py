@@ -1,15 +1,26 @@
 """The standard passes, under Relay's names and at Relay's levels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gq import ops
-from gq.ir import Expr, rewrite
+from gq.ir import Call, Constant, Expr, Function, IRModule, rewrite
 from gq.ir.traversal import Rule
-from gq.passes import algebra, canonical, inlining, scales
+from gq.passes import (
+    algebra,
+    canonical,
+    fusion,
+    hooks,
+    inlining,
+    layouts,
+    parallel,
+    partition,
+    scales,
+    spans,
+)
 from gq.passes.folding import fold_call
-from gq.passes.manager import ModulePass, Pass, PassInfo, body_pass
+from gq.passes.manager import FunctionPass, ModulePass, Pass, PassContext, PassInfo, body_pass
 
 Factory = TypeVar("Factory", bound=Callable[..., Pass])
 
@@ -40,7 +51,12 @@ def SimplifyInference() -> Pass:
 @standard
 def FoldConstant(fold_qnn: bool = False) -> Pass:
     """Evaluate calls on constants; those of qnn operators only with `fold_qnn`."""
-    return rule_pass("FoldConstant", 2, fold_call)
+
+    def lower_qnn(node: Call) -> Expr | None:
+        on_constants = all(isinstance(arg, Constant) for arg in node.args)
+        return canonical.expanding(ops.QnnOp)(node) if fold_qnn and on_constants else None
+
+    return rule_pass("FoldConstant", 2, fold_call, lower_qnn)
 
 
 @standard
@@ -110,9 +126,7 @@ def FastMath() -> Pass:
 @standard
 def DefuseOps() -> Pass:
     """Dissolve the groups that `FuseOps` made."""
-    dissolve = partial(
-        inlining.inline_local, chosen=lambda function: "Compiler" not in function.attrs
-    )
+    dissolve = partial(inlining.inline_local, chosen=fusion.is_fused)
     return body_pass("DefuseOps", 3, dissolve)
 
 
@@ -120,3 +134,117 @@ def DefuseOps() -> Pass:
 def Inline() -> Pass:
     """Substitute the global functions that have the attribute `Inline` and do not recurse."""
     return ModulePass(PassInfo(1, "Inline"), lambda module, _: inlining.inline_marked(module))
+
+
+@standard
+def CombineParallelConv2D(min_num_branches: int = 3) -> Pass:
+    """Like convolutions on one input become one wide convolution and slices."""
+    return _combining("CombineParallelConv2D", "nn.conv2d", min_num_branches)
+
+
+@standard
+def CombineParallelDense(min_num_branches: int = 3, to_batch: bool = False) -> Pass:
+    """Dense layers on one input become one wide layer and slices, whatever `to_batch` says."""
+    return _combining("CombineParallelDense", "nn.dense", min_num_branches)
+
+
+def _combining(name: str, label: str, least: int) -> Pass:
+    def is_chosen(layer: Call) -> bool:
+        return layer.op.label == label
+
+    return body_pass(name, 4, lambda body: parallel.combine_parallel(body, is_chosen, least))
+
+
+@standard
+def FuseOps(fuse_opt_level: int = -1) -> Pass:
+    """Wrap the calls of each kernel in a function. Level 0 fuses nothing; -1 is the context's."""
+
+    def fuse(function: Function, _: IRModule, context: PassContext) -> Function:
+        level = context.opt_level if fuse_opt_level == -1 else fuse_opt_level
+        return function.with_body(fusion.fuse(function.body, level))
+
+    return FunctionPass(PassInfo(0, "FuseOps"), fuse)
+
+
+@standard
+def AnnotateSpans() -> Pass:
+    """Set each call's `span.line` to its line in the module's text."""
+    return ModulePass(PassInfo(0, "AnnotateSpans"), lambda module, _: spans.annotate_spans(module))
+
+
+def ConvertLayout(desired_layouts: Mapping[str, Sequence[str]]) -> Pass:
+    """Move the named layers, and what can follow them, to `[data layout, kernel layout]`."""
+    convert = partial(layouts.convert_layouts, desired=desired_layouts)
+    return body_pass("ConvertLayout", 3, convert)
+
+
+@standard
+def AlterOpLayout() -> Pass:
+    """Let each operator's "FTVMAlterOpLayout" hook replace it by one in another layout."""
+    return body_pass("AlterOpLayout", 3, layouts.alter_layouts)
+
+
+@standard
+def Legalize(legalize_map_attr_name: str = "FTVMLegalize") -> Pass:
+    """Let each operator's hook replace it, then lower qnn operators to plain integer ones."""
+
+    def legalize(body: Expr) -> Expr:
+        return rewrite(hooks.legalize(body, legalize_map_attr_name), canonical.expanding(ops.QnnOp))
+
+    return body_pass("Legalize", 1, legalize)
+
+
+@standard
+def RemoveUnusedFunctions(entry_functions: Sequence[str] | None = None) -> Pass:
+    """Drop the global functions that no entry, by default `main`, leads to."""
+
+    def remove(module: IRModule, _: PassContext) -> IRModule:
+        entries = entry_functions or ["main"]
+        used = set(entries).union(*(inlining.reachable(module, name) for name in entries))
+        return IRModule({n: f for n, f in module.functions.items() if n in used}, module.attrs)
+
+    return ModulePass(PassInfo(1, "RemoveUnusedFunctions"), remove)
+
+
+@standard
+def DeadCodeElimination() -> Pass:
+    """Nothing is left to remove: a graph holds only what its result reads."""
+    return ModulePass(PassInfo(1, "DeadCodeElimination"), lambda module, _: module)
+
+
+def MergeComposite(pattern_table: Iterable[Sequence[Any]]) -> Pass:
+    """Wrap each match of `(name, pattern[, check])` in a function; earlier entries win."""
+    entries = list(pattern_table)
+
+    def merge(body: Expr) -> Expr:
+        for name, pattern, *check in entries:
+            body = pattern.partition(body, {"Composite": name}, *check)
+        return body
+
+    return body_pass("MergeComposite", 0, merge)
+
+
+def AnnotateTarget(targets: str | Sequence[str], include_non_call_ops: bool = True) -> Pass:
+    """Mark each call and composite for the first of the backends `targets` that supports it."""
+    annotate = partial(
+        partition.annotate_targets,
+        targets=[targets] if isinstance(targets, str) else list(targets),
+        include_non_call_ops=include_non_call_ops,
+    )
+    return body_pass("AnnotateTarget", 0, annotate)
+
+
+@standard
+def MergeCompilerRegions() -> Pass:
+    """Join neighbouring regions of one backend, unless that makes a cycle."""
+    return body_pass("MergeCompilerRegions", 0, partition.merge_marked_regions)
+
+
+@standard
+def PartitionGraph(mod_name: str = "default", bind_constants: bool = True) -> Pass:
+    """Lift each marked region into a global function, which later passes leave alone."""
+
+    def lift(module: IRModule, _: PassContext) -> IRModule:
+        return partition.partition_graph(module, mod_name, bind_constants)
+
+    return ModulePass(PassInfo(0, "PartitionGraph"), lift)
