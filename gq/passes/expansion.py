@@ -8,13 +8,14 @@ from gq import ops
 from gq.ir import Call, Constant, Expr, Kind, dims, rewrite
 from gq.ir.types import BYTE_DTYPES
 from gq.passes.folding import fold_call
+from gq.passes.slicing import hoist_slices
 from gq.passes.views import sink_views
 
 
 def expand_to_primitives(body: Expr) -> Expr:
     """Only scalar primitives, views, joins, `Reduce`, and anchors that have kernels remain."""
     rules = fold_call, _expand, _drop_idle_cast, _widen_operands, _legalize_matrix_layer
-    return rewrite(sink_views(rewrite(body, *rules)), fold_call)
+    return rewrite(hoist_slices(sink_views(rewrite(body, *rules))), fold_call)
 
 
 def _expand(node: Call) -> Expr | None:

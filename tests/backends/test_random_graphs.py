@@ -64,6 +64,7 @@ def random_graph(rng, length):
         lambda x: ops.pad(x, rng.integers(0, 2, x.type.rank).tolist(), [0] * x.type.rank, 1),
         lambda x: ops.Gather(axis(x))(x, np.array([0, -1, 0])),
         lambda x: ops.StopFusion()(x),
+        lambda x: ops.slice_axis(x, axis(x), -2, None),
     ]
     values = [var("x", (2, 6, 4, 5)), var("y", (2, 6, 4, 5))]
     for _ in range(length):

@@ -94,3 +94,11 @@ def test_live_buffers_never_overlap_and_dead_ones_are_reused(rng):
 def test_reductions_of_one_tensor_share_a_kernel():
     x = var("x", (3, 40))
     assert kinds(x / (ops.Reduce("max", (1,))(abs(x)) - ops.Reduce("min", (1,))(x))) == ["Row"]
+
+
+def test_only_the_token_that_is_read_is_computed(rng):
+    x = var("x", (2, "tokens", 8), "int8")
+    hidden = narrow(ops.Dense()(x, random_array(rng, (8, 8), "int8"))).astype("float32")
+    first = ops.slice_axis(ops.Softmax(axis=2)(hidden), 1, 0, 1)
+    assert sum(step.macs for step in steps_of(first, tokens=50)) == 2 * 8 * 8
+    assert_matches_reference(first, "interpreter", x=random_array(rng, (2, 50, 8), "int8"))
