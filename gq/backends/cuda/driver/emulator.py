@@ -27,10 +27,10 @@ from gq.backends.cuda.driver.protocol import (
     Graph,
     KernelError,
     Launch,
+    OutOfMemoryError,
     Source,
     compile_workers,
 )
-from gq.errors import DeviceError
 
 # Fresh memory reads as 127, a huge float or a half NaN, so that relying on it shows.
 _JUNK = 0x7F
@@ -91,7 +91,7 @@ class EmulatorDriver:
         try:
             allocation = _Allocation(nbytes)
         except MemoryError as error:
-            raise DeviceError(
+            raise OutOfMemoryError(
                 f"the emulator is out of memory for {nbytes:,} bytes; use a smaller batch"
             ) from error
         self._allocations.add(allocation)

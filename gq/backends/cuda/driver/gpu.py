@@ -11,7 +11,7 @@ import numpy as np
 
 from gq.backends.cuda.driver import nvrtc
 from gq.backends.cuda.driver.detection import gpu_present, usable_cupy
-from gq.backends.cuda.driver.protocol import Buffer, Device, Graph, Launch, Source
+from gq.backends.cuda.driver.protocol import Buffer, Device, Graph, Launch, OutOfMemoryError, Source
 from gq.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -170,8 +170,8 @@ class GpuDriver:
             overlap = launch.overlaps and position > 0 and self.device.arch >= 90
             self._kernels[launch.source].launch(launch, encoded, stream.ptr, overlap)
 
-    def _out_of_memory(self, error: Exception) -> DeviceError:
-        return DeviceError(
+    def _out_of_memory(self, error: Exception) -> OutOfMemoryError:
+        return OutOfMemoryError(
             f"cuda:{self.index} is out of memory ({error}); use a smaller batch, or free the card"
         )
 

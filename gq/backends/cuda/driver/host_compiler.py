@@ -7,6 +7,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -30,6 +31,7 @@ _KERNEL_FLAGS = (
     "-fno-sanitize-recover=all",
     *("-Werror=return-type", "-Wno-builtin-declaration-mismatch", "-Wno-psabi"),
 )
+_LOADING = threading.Lock()
 
 
 class HostKernel:
@@ -53,19 +55,20 @@ class HostKernel:
         return []
 
 
-@functools.cache
 def runtime() -> ctypes.CDLL:
-    """The fiber runtime, whose symbols the kernels link to."""
-    with _as_file(runtime_image()) as path:
+    """The fiber runtime. Kernels link to its symbols, so a process must have just one."""
+    with _LOADING:
+        return _load_runtime()
+
+
+@functools.cache
+def _load_runtime() -> ctypes.CDLL:
+    image = _build('#include "emulator/runtime/launch.cpp"\n', _RUNTIME_FLAGS, "the emulator")
+    with _as_file(image) as path:
         library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     library.gq_emulator_launch.argtypes = [ctypes.POINTER(host_abi.Request)]
     library.gq_emulator_launch.restype = None
     return library
-
-
-def runtime_image() -> bytes:
-    """The runtime's library, built if need be."""
-    return _build('#include "emulator/runtime/launch.cpp"\n', _RUNTIME_FLAGS, "the emulator")
 
 
 def kernel_image(source: Source, arch: int) -> bytes:

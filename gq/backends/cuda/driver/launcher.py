@@ -14,9 +14,8 @@ from cuda.bindings import driver
 from gq.backends.cuda.driver import cubin as cubins
 from gq.backends.cuda.driver.arguments import Parameters, aligned_bytes, three
 from gq.backends.cuda.driver.nvrtc import Cubin
-from gq.backends.cuda.driver.protocol import Device, KernelError, Launch
+from gq.backends.cuda.driver.protocol import Device, KernelError, Launch, OutOfMemoryError
 from gq.backends.cuda.driver.tensor_map import TENSOR_MAP_BYTES, TensorMap, Tiles
-from gq.errors import DeviceError
 
 _SWIZZLES = {
     32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -109,7 +108,7 @@ def _array(element: Any, values: Sequence[int]) -> ctypes.Array[Any]:
 def _checked(subject: str, result: tuple[Any, ...]) -> tuple[Any, ...]:
     status = result[0]
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise DeviceError(f"the GPU is out of memory for {subject}; free some, or use another")
+        raise OutOfMemoryError(f"the GPU is out of memory for {subject}; free some of it")
     if status:
         raise KernelError(f"the CUDA driver refused {subject}: {status.name}")
     return result[1:]

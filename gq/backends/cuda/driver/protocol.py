@@ -15,6 +15,10 @@ class KernelError(DeviceError):
     """A kernel does not compile, cannot be launched as asked, or faults."""
 
 
+class OutOfMemoryError(DeviceError):
+    """The device has no room for an allocation."""
+
+
 @dataclass(frozen=True)
 class Device:
     """What planning may know about a card."""

@@ -1,0 +1,1 @@
+"""The stages of `bench/gpu_suite.py`."""
