@@ -8,10 +8,10 @@ import numpy as np
 
 from gq.errors import InputError
 from gq.ir import dims
-from gq.ir.expr import Call, Constant, Expr, Tuple, TupleGetItem
+from gq.ir.expr import Call, Constant, Expr, Kind, Tuple, TupleGetItem
 from gq.ir.sizes import resolve_op
 from gq.ir.traversal import post_order
-from gq.ir.types import TensorType
+from gq.ir.types import TupleType, Type
 
 
 def evaluate(
@@ -38,12 +38,20 @@ def trace(
                 uses_left[arg] -= 1
                 if not uses_left[arg]:
                     del values[arg]
-        if isinstance(node, TupleGetItem) and isinstance(node.checked_type, TensorType):
-            # A host operator's result may give a named dimension its size.
-            for size, actual in zip(node.shape, values[node].shape, strict=True):
-                if name := dims.name_of(size):
-                    sizes.setdefault(name, actual)
+        if isinstance(node, Call) and node.op.kind is Kind.OPAQUE:
+            _learn_sizes(node.checked_type, values[node], sizes)
         yield node, values[node]
+
+
+def _learn_sizes(type: Type, value: Any, sizes: dict[str, int]) -> None:
+    """A host operator's result may give a named dimension its size."""
+    if isinstance(type, TupleType):
+        for field, item in zip(type.fields, value, strict=True):
+            _learn_sizes(field, item, sizes)
+        return
+    for size, actual in zip(type.shape, np.shape(value), strict=False):
+        if name := dims.name_of(size):
+            sizes.setdefault(name, actual)
 
 
 def evaluate_node(node: Expr, args: list[Any], sizes: Mapping[str, int]) -> Any:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from gq.errors import GraphError, InputError
-from gq.ir import Expr, Function, Tuple, Var, dims, evaluate, flatten, free_vars
+from gq.ir import Expr, Function, Tuple, Var, calls, dims, evaluate, flatten, free_vars
 from gq.ir.sizes import match_sizes, specialize
 from gq.passes.expansion import expand_to_primitives
 from gq.runtime.backend import Backend, Plan
 from gq.runtime.guards import IndexGuard, find_guards
 from gq.runtime.host import HostPlan
 from gq.runtime.lowering import lower_primitives
-from gq.runtime.stages import Stage, split_stages
+from gq.runtime.stages import Stage, is_host_call, split_stages
 
 MAX_PLANS = 32
 MAX_IDLE_PLAN_BYTES = 1 << 29
@@ -30,11 +30,13 @@ class Executor:
         self._input_guards: list[tuple[int, IndexGuard]] = []
         self._size_guards: list[IndexGuard] = []
         self._late_guards: list[IndexGuard] = []
+        finds_sizes = any(map(is_host_call, calls(function.body)))  # which a guard may need
         for guard in find_guards(function.body):
             if isinstance(guard.indices, Var):
                 self._input_guards.append((function.params.index(guard.indices), guard))
             else:
-                (self._late_guards if free_vars(guard.indices) else self._size_guards).append(guard)
+                is_late = free_vars(guard.indices) or finds_sizes
+                (self._late_guards if is_late else self._size_guards).append(guard)
         body: Expr = Tuple([*function.outputs, *(guard.indices for guard in self._late_guards)])
         self._results = flatten(expand_to_primitives(body) if backend else body)
         self._stages = split_stages(function.params, self._results)
