@@ -24,7 +24,7 @@ class OnnxNodes(Op):
     """A self-contained ONNX model. A name in `result` that no input has is a size it finds out."""
 
     model: bytes = field(repr=False)
-    result: TupleType
+    result: TensorType | TupleType
     op_types: tuple[str, ...]
     name, foldable = "onnxruntime", False
 
@@ -36,16 +36,18 @@ class OnnxNodes(Op):
         """The `onnx.ModelProto`."""
         return _confined(self.model)
 
-    def infer(self, *operands: TensorType) -> TupleType:
-        require(all(isinstance(t, TensorType) for t in self.result.fields), "results are tensors")
+    def infer(self, *operands: TensorType) -> TensorType | TupleType:
+        fields = self.result.fields if isinstance(self.result, TupleType) else ()
+        require(all(isinstance(type, TensorType) for type in fields), "results must be tensors")
         return self.result
 
-    def reference(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+    def reference(self, *operands: np.ndarray) -> Any:
         results = run_session(self.session, operands)
         found = TupleType(tuple(TensorType(array.shape, array.dtype) for array in results))
-        if not compatible(found, self.result):
+        is_tuple = isinstance(self.result, TupleType)
+        if not compatible(found, self.result if is_tuple else TupleType((self.result,))):
             raise InputError(f"{', '.join(self.op_types)} gave {found} in place of {self.result}")
-        return results
+        return results if is_tuple else results[0]
 
 
 class AfterSizes(Op):

@@ -12,6 +12,7 @@ import gq
 from gq import ops
 from gq.errors import FormatError, UnsupportedError
 from gq.ir import calls
+from gq.op.contrib import partition_for
 from tests.onnx_format.models import (
     assert_close,
     assert_matches_onnxruntime,
@@ -103,6 +104,27 @@ def test_models_with_missing_operators_still_run(name):
     model = parse(text, w=(1, 8, 3), r=(1, 8, 2), zero=np.float32(0), three=3)
     feeds = {"x": floats(4, 2, 3) + 1}, {"x": floats(2, 1, 3) - 1}
     assert regions(assert_matches_onnxruntime(model, *feeds, fallback=True))
+
+
+def test_neighbouring_nodes_share_a_region():
+    model = parse(
+        """g (float[N, 2, 2] x) => (float[] y) {
+            a = Det(x)
+            b = Asinh(a)
+            c = Unique(b)
+            y = Relu(c)
+        }"""
+    )
+    module = assert_matches_onnxruntime(model, {"x": floats(5, 2, 2)}, fallback=True)
+    assert [region.op_types for region in regions(module)] == [("Det", "Asinh", "Unique")]
+
+
+def test_a_model_can_be_partitioned_for_onnxruntime():
+    text = "g (float[N, 3] x) => (float[N, 2] y) { h = MatMul(x, w) y = Softmax(h) }"
+    module, inputs = gq.load(parse(text, w=(3, 2))), {"x": floats(4, 3)}
+    partitioned = partition_for(module, "onnxruntime")
+    assert len(partitioned.functions) == 2
+    assert_close(run_gq(partitioned, inputs), run_gq(module, inputs))
 
 
 def test_float16_regions_compute_in_float32():

@@ -18,9 +18,8 @@ from gq.formats.onnx.graphs import nested_nodes, opsets_of
 from gq.formats.onnx.naming import text
 from gq.formats.onnx.reading import exact_dtype, stored_values
 from gq.formats.onnx.schemas import element_type
-from gq.ir import Constant, Dim, Expr, TensorType, Tuple, TupleType, calls, dims
-from gq.ir.sizes import names_in_attributes
-from gq.ops.onnx_nodes import AfterSizes, OnnxNodes, messages_in, open_session, run_session
+from gq.ir import Constant, Dim, Expr, TensorType, TupleType, dims
+from gq.ops.onnx_nodes import OnnxNodes, messages_in, open_session, run_session
 
 # What gq writes: onnxruntime has a kernel for every operator of this opset.
 IR_VERSION, OPSET = 10, 21
@@ -69,7 +68,7 @@ class Fallback:
         infos = (*model.graph.value_info, *model.graph.output)
         self._declared = {info.name: info.type.tensor_type for info in infos}
         inputs = (info.type.tensor_type.shape for info in model.graph.input)
-        self._size_sources: dict[str, Expr] = {}
+        self.size_sources: dict[str, Expr] = {}
         self._taken = {size.dim_param for shape in inputs for size in shape.dim}
 
     def convert(self, recipe: Recipe, opsets: Mapping[str, int], layer: str) -> list[Expr | Recipe]:
@@ -96,19 +95,13 @@ class Fallback:
             results = list(op(*inputs.values()).named(layer))
             for x in results:
                 found = (dims.name_of(size) for size in x.shape if size not in labels)
-                self._size_sources |= dict.fromkeys(filter(None, found), x)
+                self.size_sources |= dict.fromkeys(filter(None, found), x)
         elif any(op_type.startswith(_RANDOM) for op_type in op_types):
             raise UnsupportedError("it makes random numbers from no input")
         else:
             results = list(map(Constant, _run_briefly(open_session(stored, op_types), [])))
         by_name = dict(zip(dtypes, results, strict=True))
         return [by_name.get(name, recipe) for name in names]
-
-    def keep_size_sources(self, outputs: list[Expr]) -> list[Expr]:
-        """The outputs, made to depend on each host result whose size some operator uses."""
-        needed = {name for call in calls(Tuple(outputs)) for name in names_in_attributes(call.op)}
-        sources = dict.fromkeys(x for name, x in self._size_sources.items() if name in needed)
-        return [AfterSizes()(*sources, outputs[0]), *outputs[1:]] if sources else outputs
 
     def _region(
         self,

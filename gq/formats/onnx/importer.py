@@ -22,6 +22,7 @@ from gq.formats.onnx.interface import input_variables, output_value
 from gq.formats.onnx.naming import layer_names, text
 from gq.formats.onnx.node import CONVERTERS, Node, constant
 from gq.formats.onnx.reading import read_model, read_tensor
+from gq.formats.onnx.regions import merge_regions
 from gq.formats.onnx.schemas import check_version, has_function, standard_function
 from gq.ir import Constant, Expr, Function, IRModule, Tuple, pack
 from gq.ops.onnx_nodes import DOMAINS, REMEDY
@@ -94,7 +95,7 @@ class _Importer:
         }
         tensors = list(outputs.values())
         if self.fallback and self.handed_over:
-            tensors = self.fallback.keep_size_sources(tensors)
+            tensors = merge_regions(tensors, self.fallback.size_sources)
         body = realize_integer_layers(recognise_idioms(pack(tensors)))
         return IRModule.from_expr(Function(list(inputs.values()), body, output_names=list(outputs)))
 

@@ -62,11 +62,11 @@ def _scatter(node: Node, rows: Expr, positions: Expr, updates: Expr) -> Expr:
     supported(reducer != "mean", "scattering a mean")
     if reducer != "none" or isinstance(rows, Constant) or positions.shape == (0,):
         return ops.Scatter(reducer)(rows, positions, updates)
-    # Scattering the updates' numbers takes place once, at planning, if the indices allow.
-    unset = ops.broadcast_to(Constant(np.int32(-1)), rows.shape[:1])
-    sources = ops.Scatter("none")(unset, positions, ops.Arange(positions.shape[0])())
-    is_kept = ops.along_axis(sources < 0, 0, rows.type.rank)
-    return ops.Where()(is_kept, rows, ops.Gather(0)(updates, ops.Maximum()(sources, 0)))
+    # Only the rows' numbers are scattered, which constant indices do once and for all.
+    old, new = rows.shape[0], positions.shape[0]
+    numbers = ops.Arange(new)() + ops.size_value(old, "int32")
+    sources = ops.Scatter("none")(ops.Arange(old)(), positions, numbers)
+    return ops.Gather(0)(ops.concatenate([rows, updates], 0), sources)
 
 
 @converts("OneHot")

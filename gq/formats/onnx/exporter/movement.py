@@ -2,14 +2,14 @@
 
 import numpy as np
 import onnx
-import onnx.compose
 
 from gq import ops
 from gq.formats.onnx.exporter.table import wide, writes
 from gq.formats.onnx.exporter.writer import Writer
-from gq.formats.onnx.fallback import OPSET, at_opset
+from gq.formats.onnx.fallback import at_opset
 from gq.formats.onnx.graphs import opsets_of
 from gq.ir import Expr, Op
+from gq.ops.onnx_nodes import messages_in
 
 
 @writes(ops.StopFusion, ops.AfterSizes)
@@ -117,8 +117,9 @@ def resize(out: Writer, op: ops.Resize, x: Expr) -> str:
 
 @writes(ops.OnnxNodes)
 def onnx_nodes(out: Writer, op: ops.OnnxNodes, *operands: Expr) -> list[str]:
-    region = at_opset(op.parsed(), OPSET)
-    graph = onnx.compose.add_prefix_graph(region.graph, out.new_name("region") + "/")
+    region = at_opset(op.parsed(), out.opsets[""])
+    graph = region.graph
+    _add_prefix(graph, out.new_name("region") + "/")
     for info, operand in zip(graph.input, operands, strict=True):
         out.nodes.append(onnx.helper.make_node("Identity", [out.name(operand)], [info.name]))
     for tensor in graph.initializer:
@@ -127,3 +128,13 @@ def onnx_nodes(out: Writer, op: ops.OnnxNodes, *operands: Expr) -> list[str]:
     out.model.functions.extend(f for f in region.functions if f not in out.model.functions)
     out.opsets |= opsets_of(region.opset_import)
     return [info.name for info in graph.output]
+
+
+def _add_prefix(graph: onnx.GraphProto, prefix: str) -> None:
+    """Unlike `onnx.compose`, this also renames what branches read from the graphs around them."""
+    for message in messages_in(graph):
+        if isinstance(message, onnx.NodeProto):
+            for names in (message.input, message.output):
+                names[:] = [name and prefix + name for name in names]
+        if isinstance(message, onnx.NodeProto | onnx.ValueInfoProto | onnx.TensorProto):
+            message.name = message.name and prefix + message.name

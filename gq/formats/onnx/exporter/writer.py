@@ -9,7 +9,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from gq.errors import LimitError
-from gq.formats.onnx.fallback import IR_VERSION, OPSET
+from gq.formats.onnx.fallback import IR_VERSION
 from gq.formats.onnx.graphs import names_read, needed_in_order
 from gq.formats.onnx.naming import unused_name
 from gq.formats.onnx.schemas import element_type, type_proto
@@ -23,11 +23,11 @@ Operand = Expr | str | np.ndarray | np.generic
 class Writer:
     """A `str` is the name of a value that is already written."""
 
-    def __init__(self, params: Sequence[Var], output_names: Sequence[str]) -> None:
+    def __init__(self, params: Sequence[Var], output_names: Sequence[str], opset: int) -> None:
         self.layer = ""
         self.nodes: list[NodeProto] = []
         self.model = ModelProto(ir_version=IR_VERSION, producer_name="gq")
-        self.opsets = {"": OPSET}
+        self.opsets = {"": opset}
         self._params = params
         self._uses = Counter([*(param.name for param in params), *output_names])
         self._values: dict[Expr, list[str]] = {}
