@@ -78,7 +78,9 @@ def prepare(folder: Path, layers: int, samples: int) -> dict[str, Callable[[], o
 
 def command(line: str, folder: Path) -> None:
     program = [sys.executable, "-m", "gq", *line.split()]
-    subprocess.run(program, cwd=folder, check=True, capture_output=True)
+    result = subprocess.run(program, cwd=folder, text=True, capture_output=True)
+    if result.returncode:
+        sys.exit(f"gq {line} failed:\n{result.stderr}")
 
 
 def seconds(job: Callable[[], object]) -> float:

@@ -74,7 +74,8 @@ class Worker:
     def __call__(self, rows: Rows) -> Rows:
         try:
             self._engine = self._engine or build(*self._request)
-            return _pack(compute(self._engine, _unpack(rows["item"][0])))
+            [result] = compute(self._engine, [_unpack(rows["item"][0])])
+            return _pack(result)
         except Error as error:
             return _pack(error)
 

@@ -54,8 +54,7 @@ def _results(
     module: IRModule, data: Any, device: str, threads: int | None, batch_size: int | None
 ) -> Generator[Result, None, None]:
     engine = build(module, device, threads)
-    for batch in read_batches(module, data, batch_size, engine.device == "cuda"):
-        yield compute(engine, batch)
+    yield from compute(engine, read_batches(module, data, batch_size, engine.device == "cuda"))
 
 
 def _reported(results: Iterable[Result], total: int | None, progress: Progress) -> Iterator[Result]:

@@ -1,6 +1,7 @@
 """The two halves of a job, which may run in different processes: reading and computing."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,14 +27,24 @@ def read_batches(model: IRModule, data: Any, size: int | None, on_gpu: bool) -> 
     return stream_batches(data, model, sizer, whole=not samples_are_independent(model.main))
 
 
-def compute(engine: Engine, batch: Batch) -> Result:
+def compute(engine: Engine, batches: Iterable[Batch]) -> Iterator[Result]:
+    """On a GPU, each batch crosses to the card while the one before it is computed."""
     by_sample = leads_with_samples(engine.module.main)
-    if batch.filler and not all(by_sample):
-        size = batch.count + batch.filler
-        raise InputError(f"the model takes {size} samples at a time, and {batch.count} are left")
-    outputs = zip(engine.run(batch.arrays).items(), by_sample, strict=True)
-    rows = {
-        name: array[: len(array) - batch.filler] if has_samples else array[None]
-        for (name, array), has_samples in outputs
-    }
-    return Result(rows, batch.count)
+    pending: deque[Batch] = deque()
+
+    def submit(batch: Batch) -> dict[str, np.ndarray]:
+        if batch.filler and not all(by_sample):
+            raise InputError(
+                f"the model takes {batch.count + batch.filler} samples at a time, "
+                f"and {batch.count} are left"
+            )
+        pending.append(batch)
+        return batch.arrays
+
+    for outputs in engine.run_batches(map(submit, batches)):
+        batch = pending.popleft()
+        rows = {
+            name: array[: len(array) - batch.filler] if has_samples else array[None]
+            for (name, array), has_samples in zip(outputs.items(), by_sample, strict=True)
+        }
+        yield Result(rows, batch.count)
