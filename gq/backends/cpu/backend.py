@@ -1,8 +1,8 @@
-"""Programs as schedules of native tasks over one arena."""
+"""Programs as schedules of native tasks."""
 
 import functools
+import mmap
 import statistics
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,18 +10,16 @@ from typing import Any
 import numpy as np
 
 from gq.backends.cpu import isa as instruction_sets
-from gq.backends.cpu.elementwise import plan_map, plan_rows
-from gq.backends.cpu.gemm import plan_conv, plan_matmul
-from gq.backends.cpu.heap import LINE, Heap, address_of, pages, round_up
-from gq.backends.cpu.jobs import SLACK, Schedule, Task
+from gq.backends.cpu import native
+from gq.backends.cpu.heap import Heap, address_of, pages, round_up
+from gq.backends.cpu.instance import Instance
+from gq.backends.cpu.jobs import SLACK, Parts, Schedule, Task
 from gq.backends.cpu.site import Planned, Site, Weights
+from gq.backends.cpu.splitting import split
 from gq.backends.cpu.threads import Pool, usable_cores
-from gq.backends.cpu.windows import is_depthwise, plan_depthwise, plan_pool
-from gq.backends.cpu.winograd import plan_winograd, suits_winograd
 from gq.errors import InputError
 from gq.runtime.backend import Launch
-from gq.runtime.memory import plan_arena
-from gq.runtime.program import ConvStep, MapStep, MatmulStep, PoolStep, Program, RowStep, Step
+from gq.runtime.program import ConvStep, Program, Step
 from gq.runtime.views import View
 
 
@@ -34,10 +32,9 @@ class CpuBackend:
         self.threads = threads or usable_cores()
         self.isa = instruction_sets.choose(isa)
         self._weights = Weights()
-        self._planning = threading.Lock()
 
     @functools.cached_property
-    def _pool(self) -> Pool:
+    def pool(self) -> Pool:
         return Pool(self.isa, self.threads)
 
     def adopt(self, array: Any) -> np.ndarray:
@@ -49,49 +46,40 @@ class CpuBackend:
             ) from error
 
     def plan(self, program: Program) -> "CpuPlan":
-        with self._planning:
-            site = Site(self.isa, self.threads, self._weights, Heap(1 << 18), {})
-            return CpuPlan(program, site, self._pool)
+        with native.LOCK:
+            return CpuPlan(self, program)
 
-
-def _plan_step(site: Site, step: Step) -> Planned:
-    match step:
-        case ConvStep() if is_depthwise(step):
-            return plan_depthwise(site, step)
-        case ConvStep() if suits_winograd(site, step):
-            return plan_winograd(site, step)
-        case ConvStep():
-            return plan_conv(site, step)
-        case MatmulStep():
-            return plan_matmul(site, step)
-        case PoolStep():
-            return plan_pool(site, step)
-        case RowStep():
-            return plan_rows(site, step)
-    assert isinstance(step, MapStep)
-    return plan_map(site, step)
+    def site(self, threads: int) -> Site:
+        return Site(self.isa, threads, self._weights, Heap(1 << 18), {})
 
 
 class CpuPlan:
-    """Inputs are copied into the arena, where kernels may read whole vectors past their end."""
+    """Either the threads share each step of one instance, or each has its own, for whole parts.
 
-    def __init__(self, program: Program, site: Site, pool: Pool) -> None:
-        self._program, self._site, self._pool = program, site, pool
-        uses = [program.inputs, *(step.reads + step.outputs for step in program.steps)]
-        uses.append(program.outputs)
-        self._offsets, size = plan_arena([[v.buffer for v in views] for views in uses], (), LINE)
-        self._arena = pages(size)
-        start = address_of(self._arena)
-        site.places.update((buffer, start + offset) for buffer, offset in self._offsets.items())
-        self._inputs = [self._array(view) for view in program.inputs]
-        self._outputs = [self._array(view) for view in program.outputs]
-        self._planned = [_plan_step(site, step) for step in program.steps]
-        largest = max((planned.scratch_bytes for planned in self._planned), default=0)
-        self._scratch_pitch = round_up(largest + SLACK, 4096)
-        self._scratch = pages(site.threads * self._scratch_pitch)
-        tasks = [planned.task for planned in self._planned]
-        self._counters = site.heap.zeros((site.threads + 1, round_up(len(tasks), 8)), np.int64)
+    Kernels read the caller's arrays and write the new ones in place.
+    """
+
+    def __init__(self, backend: CpuBackend, program: Program) -> None:
+        self._program, self._pool = program, backend.pool
+        self._site = site = backend.site(backend.threads)
+        self._parts, part = split(program, site.threads)
+        self._arguments = site.heap.zeros([len(program.inputs + program.outputs)], np.int64)
+        threads = [site.threads] if self._parts == 1 else [1] * min(site.threads, self._parts)
+        arguments = address_of(self._arguments)
+        self._instances = [Instance(part, backend.site(n), arguments) for n in threads]
+        pitch = self._instances[0].scratch_bytes
+        self._scratch = pages(site.threads * pitch).reshape(site.threads, pitch)
+        self._tasks = [planned.task for planned in self._instances[0].planned]
+        # The last row counts finished items, and its last entry the parts that are taken.
+        shape = site.threads + 1, round_up(len(self._tasks) + 2, 8)
+        self._counters = site.heap.zeros(shape, np.int64)
         self._board = site.heap.records((0, 0))
+        # A single part with no tasks only points the first instance at the arrays.
+        self._binding = self._in_parts(self._instances[:1], 1, runs=False)
+        if self._parts == 1:
+            tasks = [self._binding, *self._tasks]
+        else:
+            tasks = [self._in_parts(self._instances, self._parts, runs=True)]
         self._is_parallel = site.threads > 1 and any(task.items > 1 for task in tasks)
         self._whole = self._schedule(tasks)
 
@@ -99,47 +87,58 @@ class CpuPlan:
     def launches(self) -> list[Launch]:
         return [
             Launch(planned.kernel, (step,), self._describe(planned, step), _bytes_moved(step))
-            for planned, step in zip(self._planned, self._program.steps, strict=True)
+            for planned, step in zip(self._instances[0].planned, self._program.steps, strict=True)
         ]
 
     @property
     def nbytes(self) -> int:
-        return self._arena.nbytes + self._scratch.nbytes + self._site.heap.nbytes
+        instances = sum(instance.nbytes for instance in self._instances)
+        return self._site.heap.nbytes + self._scratch.nbytes + instances
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        self._load(inputs)
+        arrays = self._bind(inputs)
         self._execute(self._whole)
-        return [output.copy() for output in self._outputs]
+        return arrays[len(inputs) :]
 
     def time(self, inputs: Sequence[np.ndarray], repeats: int) -> list[float]:
         return [seconds for (seconds,) in self._time([self._whole], inputs, repeats)]
 
     def profile(self, inputs: Sequence[np.ndarray], repeats: int) -> list[float]:
-        passes = self._time(self._singles, inputs, repeats)
-        return [statistics.median(seconds) for seconds in zip(*passes, strict=True)]
+        """Of a batch that runs in parts, the first is timed, and counts for all that a thread does."""
+        _, *steps = zip(*self._time(self._singles, inputs, repeats), strict=True)
+        return [statistics.median(times) * self._parts / len(self._instances) for times in steps]
 
     @functools.cached_property
     def _singles(self) -> list[int]:
-        return [self._schedule([planned.task]) for planned in self._planned]
+        return [self._schedule([task]) for task in (self._binding, *self._tasks)]
 
     def _time(
         self, schedules: Sequence[int], inputs: Sequence[np.ndarray], repeats: int
     ) -> list[list[float]]:
-        passes = []
+        arrays, passes = self._bind(inputs), []
         for _ in range(repeats):
-            self._load(inputs)
             moments = [time.perf_counter()]
             for schedule in schedules:
                 self._execute(schedule)
                 moments.append(time.perf_counter())
             passes.append(np.diff(moments).tolist())
+        del arrays
         return passes
 
-    def _array(self, view: View) -> np.ndarray:
-        if view.buffer.data is not None:
-            return view.buffer.data.reshape(view.shape)
-        start = self._offsets[view.buffer]
-        return self._arena[start : start + view.buffer.nbytes].view(view.dtype).reshape(view.shape)
+    def _in_parts(self, instances: Sequence[Instance], count: int, runs: bool) -> Task:
+        heap, taken = self._site.heap, address_of(self._counters[-1, -1:])
+        jobs = [
+            Parts(
+                count=count,
+                taken=taken,
+                bindings=heap.records(*instance.bindings),
+                binding_count=len(instance.bindings),
+                tasks=heap.records(*(planned.task for planned in instance.planned)),
+                task_count=len(instance.planned) if runs else 0,
+            )
+            for instance in instances
+        ]
+        return Task(self._site.kernel("scheduler.parts"), heap.records(*jobs), len(jobs))
 
     def _schedule(self, tasks: Sequence[Task]) -> int:
         heap = self._site.heap
@@ -151,13 +150,15 @@ class CpuPlan:
                 counters=address_of(self._counters),
                 counter_pitch=self._counters.strides[0],
                 scratch=address_of(self._scratch),
-                scratch_pitch=self._scratch_pitch,
+                scratch_pitch=self._scratch.strides[0],
             )
         )
 
-    def _load(self, inputs: Sequence[np.ndarray]) -> None:
-        for place, array in zip(self._inputs, inputs, strict=True):
-            place[...] = array
+    def _bind(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The arrays that kernels will use, which must be held until they have run."""
+        arrays = [*map(_readable_past_end, inputs), *map(_with_slack, self._program.outputs)]
+        self._arguments[:] = [address_of(array) for array in arrays]
+        return arrays
 
     def _execute(self, schedule: int) -> None:
         self._counters.fill(0)
@@ -167,6 +168,19 @@ class CpuPlan:
         lines = [f"# {planned.kernel} for {self._site.isa.name}, in {planned.task.items} items"]
         lines += [f"%{n} = {line}" for n, line in enumerate(step.formula.instructions)]
         return "\n".join(lines)
+
+
+def _with_slack(like: View | np.ndarray) -> np.ndarray:
+    return np.empty(like.size + SLACK, like.dtype)[: like.size].reshape(like.shape)
+
+
+def _readable_past_end(array: np.ndarray) -> np.ndarray:
+    """Kernels load whole vectors, which is harmless unless one reaches into the next page."""
+    if -(address_of(array) + array.nbytes) % mmap.PAGESIZE >= SLACK:
+        return array
+    copy = _with_slack(array)
+    copy[...] = array
+    return copy
 
 
 def _bytes_moved(step: Step) -> int:

@@ -34,6 +34,7 @@ from gq.runtime.program import ConvStep, MatmulStep, Step
 _BLOCK_BYTES = 256 << 10  # of activations, which stay in the second-level cache for every panel
 _SMALL_WEIGHTS = 256 << 10  # these stay there themselves, so blocks may be short
 _SHORT_BLOCK = 192
+_LEAST_ROWS = 12
 _FUSED_STEPS, _FUSED_INSTRUCTIONS, _FUSED_SIDE = 64, 24, 14
 _CHUNK_ROWS = 48  # their sums take a quarter of the first-level cache
 
@@ -112,7 +113,11 @@ def _block_pixels(source: Source, product: Product, weight_bytes: int, wanted: i
     total, most = images.output_pixels(source), _most_pixels(source, product)
     if weight_bytes <= _SMALL_WEIGHTS:
         most = min(most, _SHORT_BLOCK)
-    if weight_bytes > 2 * total * source.channels * WORD // product.depth:
+    is_few = total < _LEAST_ROWS * wanted
+    if is_few or weight_bytes > max(
+        2 * total * source.channels * WORD // product.depth,
+        int(__import__("os").environ.get("SW", 320)) << 10,
+    ):
         return most
     return ceil_div(total, round_up(ceil_div(total, most), wanted))
 

@@ -4,12 +4,14 @@ import contextlib
 import math
 import mmap
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gq.backends.cpu.jobs import SLACK
 from gq.errors import DeviceError
+from gq.runtime.views import Buffer
 
 LINE = 64
 _HUGE_PAGE = 2 << 20
@@ -44,6 +46,17 @@ def pages(nbytes: int) -> np.ndarray:
     return whole[start : start + nbytes]
 
 
+class Relative(int):
+    """An offset into an input or output, which becomes an address anew for each run."""
+
+    buffer: Buffer
+
+    def __new__(cls, offset: int, buffer: Buffer) -> Self:
+        relative = super().__new__(cls, offset)
+        relative.buffer = buffer
+        return relative
+
+
 class Heap:
     """Aligned arrays that live as long as the heap, each with readable bytes after it.
 
@@ -55,6 +68,7 @@ class Heap:
         self._chunks: list[np.ndarray] = []
         self._free = np.empty(0, np.uint8)
         self.nbytes = 0
+        self.relatives: list[tuple[int, Relative]] = []  # each with the address of its word
 
     def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
@@ -74,4 +88,7 @@ class Heap:
 
     def records(self, *records: Sequence[int]) -> int:
         """The address of an array of the records of `jobs`."""
-        return self.put(np.array(records, np.int64))
+        words = [word for record in records for word in record]
+        start = self.put(np.array(words, np.int64))
+        self.relatives += [(start + 8 * n, w) for n, w in enumerate(words) if type(w) is Relative]
+        return start

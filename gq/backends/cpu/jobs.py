@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gq.runtime.formula import Formula
 
-SLACK = 512  # kernels may read this many bytes past any array, and write as far past scratch
+SLACK = 256  # kernels may read this many bytes past any array, and write as far past scratch
 HEADER = 64  # scratch starts with the number of the block that is staged in it
 STRIP = 64  # the most columns of sums that wait for the formula at one time
 STRIP_PITCH = STRIP * 4
@@ -59,6 +59,26 @@ class Schedule(NamedTuple):
     counter_pitch: int
     scratch: int
     scratch_pitch: int
+
+
+class Binding(NamedTuple):
+    """A word of some record that must point into one of the caller's arrays."""
+
+    place: int
+    argument: int  # where the array's address is kept
+    offset: int
+    part_bytes: int
+
+
+class Parts(NamedTuple):
+    """One instance of a program, which runs parts of a batch on one thread while any are left."""
+
+    count: int
+    taken: int  # the address of the counter that instances share
+    bindings: int
+    binding_count: int
+    tasks: int
+    task_count: int
 
 
 class Blocks(NamedTuple):

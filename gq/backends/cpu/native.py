@@ -17,10 +17,11 @@ from gq.backends.cpu.isa import Isa
 
 ENTRY = "gq_kernel"
 
-_linking = threading.RLock()
+# Held while planning and linking, and across a fork, so that a child never inherits it locked.
+LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_linking.acquire, after_in_parent=_linking.release, after_in_child=_linking.release
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
     )
 
 
@@ -29,7 +30,7 @@ def address(name: str, isa: Isa, *parameters: Hashable) -> int:
 
     It stays loaded, so that engines share it.
     """
-    with _linking:
+    with LOCK:
         return int(_library(name, isa, parameters)[ENTRY])
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from gq.backends.cpu import native
-from gq.backends.cpu.heap import Heap, address_of
+from gq.backends.cpu.heap import Heap, Relative, address_of
 from gq.backends.cpu.isa import Isa
 from gq.backends.cpu.jobs import Task
 from gq.runtime.views import Buffer, View
@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _ITEMS_PER_THREAD = 4  # enough to even out a thread that starts late or runs slowly
 _LEAST_ITEM_CYCLES = 6000  # handing work to another core costs about as much
+_USUAL_ITEM_CYCLES = 60_000
 
 
 class Planned(NamedTuple):
@@ -49,10 +50,11 @@ class Site:
         return native.address(name, self.isa, *parameters)
 
     def address(self, view: View) -> int:
-        buffer = view.buffer
+        """Only for storing in a record as it is, since it may be `Relative`."""
+        buffer, offset = view.buffer, view.offset * view.buffer.itemsize
         if buffer.data is not None and buffer not in self.places:
             self.places[buffer] = self.heap.put(buffer.data)
-        return self.places[buffer] + view.offset * buffer.itemsize
+        return self.places[buffer] + offset if buffer in self.places else Relative(offset, buffer)
 
     def table_address(self, view: View) -> int:
         """No read leaves a table, so a constant one, which may be huge, needs no padded copy."""
@@ -62,10 +64,10 @@ class Site:
 
     def items_for(self, cycles: float) -> int:
         """How many pieces work of about this length is best cut into."""
-        if self.threads == 1:
-            return 1
-        items = max(min(int(cycles / _LEAST_ITEM_CYCLES), _ITEMS_PER_THREAD * self.threads), 1)
-        return items if items < self.threads else items - items % self.threads
+        if self.threads == 1 or cycles < _LEAST_ITEM_CYCLES * self.threads:
+            return max(min(int(cycles / _LEAST_ITEM_CYCLES), self.threads), 1)
+        each = int(cycles / (self.threads * _USUAL_ITEM_CYCLES))
+        return self.threads * max(min(each, _ITEMS_PER_THREAD), 1)
 
     def task(self, driver: str, job: tuple[int, ...], items: int) -> Task:
         return Task(self.kernel(driver), self.heap.records(job), items)

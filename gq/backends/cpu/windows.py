@@ -65,10 +65,9 @@ def _plan(
     """The task and its scratch bytes. `reduction` is the fields of `Windows` up to the weights."""
     work = math.prod(step.geometry.size) + len(step.formula.instructions)
     wanted = site.items_for(math.prod(step.shape) * work / (3 * site.isa.lanes))
-    # Small images are split by channel, as the layers around them are.
-    shares = 1
-    if images.output_pixels(source) < source.channels:
-        shares = min(wanted, ceil_div(source.channels, STRIP))
+    # Channels are shared out only when there are too few rows.
+    shares = ceil_div(wanted, source.images * source.output_height)
+    shares = min(shares, ceil_div(source.channels, STRIP))
     share = round_up(ceil_div(source.channels, shares), STRIP)
     pixels = ceil_div(images.output_pixels(source), ceil_div(wanted, shares))
     if source.output_width > _LONGEST_ROW:

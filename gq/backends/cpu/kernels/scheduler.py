@@ -10,7 +10,7 @@ A board is two words: the schedule on offer, or 0, and the number of workers tha
 from collections.abc import Callable
 
 from gq.backends.cpu.isa import Isa
-from gq.backends.cpu.jobs import Schedule, Task
+from gq.backends.cpu.jobs import Binding, Parts, Schedule, Task
 from gq.backends.cpu.kernels.intrinsics import (
     call,
     fetch_add,
@@ -24,7 +24,8 @@ from gq.backends.cpu.kernels.intrinsics import (
 
 _SPINS_BEFORE_YIELDING = 512
 _SPINS_BEFORE_SLEEPING = 4096  # some hundreds of microseconds, enough to bridge two calls
-_schedule_at, _task_at = reader(Schedule), reader(Task)
+_SPINS_BEFORE_STEALING = 64  # looking at another thread's counter takes the line from it
+_schedule_at, _task_at, _parts_at, _binding_at = map(reader, (Schedule, Task, Parts, Binding))
 
 
 @helper
@@ -45,6 +46,7 @@ def _work(address: int, me: int) -> None:
         counters = schedule.counters + 8 * index
         done = counters + threads * schedule.counter_pitch
         poke(scratch, -1)
+        spins = 0
         for turn in range(threads):
             owner = (me + turn) % threads
             # Rounding up gives a lone item to the calling thread.
@@ -57,9 +59,12 @@ def _work(address: int, me: int) -> None:
                 if item < count:
                     call(task.driver, task.job, first + item, scratch)
                     finished += 1
-            if finished and fetch_add(done, finished) + finished == task.items:
+            if finished:
+                fetch_add(done, finished)
+            while peek(done) < task.items and spins < _SPINS_BEFORE_STEALING:
+                spins = _wait(spins)
+            if peek(done) == task.items:
                 break
-        spins = 0
         while peek(done) < task.items:
             spins = _wait(spins)
 
@@ -91,3 +96,25 @@ def participate(isa: Isa) -> Callable[..., None]:
             _wait(0)
 
     return kernel
+
+
+def parts(isa: Isa) -> Callable[..., None]:
+    """A task whose items are instances of a program, each running whole parts of the batch."""
+
+    def driver(jobs: int, instance: int, scratch: int) -> None:
+        job = _parts_at(jobs, instance)
+        for _ in range(job.count):
+            part = fetch_add(job.taken, 1)
+            if part >= job.count:
+                return
+            for index in range(job.binding_count):
+                binding = _binding_at(job.bindings, index)
+                start = peek(binding.argument) + part * binding.part_bytes
+                poke(binding.place, start + binding.offset)
+            for index in range(job.task_count):
+                task = _task_at(job.tasks, index)
+                poke(scratch, -1)
+                for item in range(task.items):
+                    call(task.driver, task.job, item, scratch)
+
+    return driver
