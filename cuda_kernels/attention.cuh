@@ -39,7 +39,7 @@ struct Attention {
   GQ_DEVICE void run() const {
     u8* key_panel = ptx::shared_memory();
     u8* value_panel = key_panel + KEYS * KeyPitch;
-    i32 head = blockIdx.x;
+    i32 head = upcoming.block();
     const i32 first = blocks_a_head.take(head) * share, end = min(first + share, queries.rows);
     await_inputs(upcoming);
     Loader<Keys, KEYS, KeyPitch, Threads, 8>(keys, head, 0).load(key_panel, 0);
@@ -80,14 +80,16 @@ struct Attention {
 #pragma unroll
       for (int step = 0; step < Steps; ++step) {
         typename Scores::Right right;
-        right.template load_right<KeyPitch>(panel + slot * FOLD_LANES * KeyPitch, 0, step * MMA_DEPTH);
+        right.template load_right<KeyPitch>(panel + slot * FOLD_LANES * KeyPitch, 0,
+                                            step * MMA_DEPTH);
         sums.template multiply<typename Queries::Element, typename Keys::Element>(
             {query.words[2 * step], 0, query.words[2 * step + 1], 0}, right);
       }
       i32 run[8];
       sums.gather(0, 0, run);
       const auto at = Row::at_slot(start, slot);
-      row.scores[slot] = scoring.compute(scoring.load_columns(at), scoring.load_elements(at), run).passed();
+      row.scores[slot] =
+          scoring.compute(scoring.load_columns(at), scoring.load_elements(at), run).passed();
     }
   }
 
@@ -107,7 +109,8 @@ struct Attention {
     for (int run = 0; run < Width / (4 * RUN); ++run) {
       i32 totals[RUN];
       sums.gather(0, run, totals);
-      finish_run(epilogue, epilogue.cursor(head, index, Context::template column<RUN>(run)), totals);
+      finish_run(epilogue, epilogue.cursor(head, index, Context::template column<RUN>(run)),
+                 totals);
     }
   }
 };

@@ -24,36 +24,31 @@ struct Link {
   using Finisher = WarpEpilogue<Sums, Epilogue>;
   Weights weights;
   Epilogue epilogue;
+  Divisor steps;
   i32 width;   // the columns to compute: whole tiles, which cover whole steps of the next layer
   i32 output;  // where its results start in shared memory
   Next next;
 
-  // Streams the weights through a ring without a pause between tiles of columns.
-  struct Feeder {
-    i32 left = 0, k = 0;
-    u32 slot = 0;
+  GQ_DEVICE static u8* slot(u32 item) {
+    return ptx::shared_memory() + item % Tile::STAGES * SLOT_BYTES;
+  }
 
-    GQ_DEVICE void feed(const Link& link) {
-      if (left < link.width) {
-        Loader<Weights, Tile::COLUMNS, DEPTH, Tile::THREADS, Epilogue::RUN>(link.weights, 0, left)
-            .load(ptx::shared_memory() + slot, k);
-      }
-      ptx::cp_async_commit();
-      slot = after(slot), k += DEPTH;
-      if (k >= link.weights.length) k = 0, left += Tile::COLUMNS;
+  // Weights stream through a ring, with no pause between tiles of columns. An item is one step of
+  // one tile.
+  GQ_DEVICE void feed(i32 item) const {
+    i32 tile = item;
+    const i32 step = steps.take(tile), left = tile * Tile::COLUMNS;
+    if (left < width) {
+      Loader<Weights, Tile::COLUMNS, DEPTH, Tile::THREADS, Epilogue::RUN>(weights, 0, left)
+          .load(slot(item), step * DEPTH);
     }
-  };
-
-  GQ_DEVICE static u32 after(u32 slot) {
-    return slot == (Tile::STAGES - 1) * SLOT_BYTES ? 0 : slot + SLOT_BYTES;
+    ptx::cp_async_commit();
   }
 
   // Called once the ring is free, before the previous layer's last epilogue.
-  GQ_DEVICE Feeder start() const {
-    Feeder feeder;
+  GQ_DEVICE void start() const {
 #pragma unroll 1
-    for (int i = 0; i < Tile::STAGES - 1; ++i) feeder.feed(*this);
-    return feeder;
+    for (int item = 0; item < Tile::STAGES - 1; ++item) feed(item);
   }
 
   GQ_DEVICE Finisher finisher(i32 top, i32 left) const {
@@ -61,22 +56,22 @@ struct Link {
   }
 
   // Runs this layer and the later ones on `input`. A residual is fetched one tile ahead.
-  GQ_DEVICE void run(i32 top, u8* input, Feeder feeder) const {
-    u32 slot = 0;
+  GQ_DEVICE void run(i32 top, u8* input) const {
+    i32 item = 0;
     Finisher ahead = finisher(top, 0);
     ahead.preload_elements();
     each_tile(top, [&](i32 left, Sums& sums) {
       Finisher current = ahead;
       current.preload_columns();
-      ahead = finisher(top, left + Tile::COLUMNS);
-      ahead.preload_elements();
 #pragma unroll 1
-      for (i32 step = 0; step == 0 || step * DEPTH < weights.length; ++step, slot = after(slot)) {
+      for (i32 step = 0; step < max(steps.value, 1); ++step, ++item) {
         ptx::cp_async_wait<Tile::STAGES - 2>();
         ptx::sync_block();
-        feeder.feed(*this);
-        multiply(panel_at<Tile>(input, step), ptx::shared_memory() + slot, sums);
+        feed(item + Tile::STAGES - 1);
+        multiply(panel_at<Tile>(input, step), slot(item), sums);
       }
+      ahead = finisher(top, left + Tile::COLUMNS);
+      ahead.preload_elements();
       return current;
     });
   }
@@ -85,18 +80,17 @@ struct Link {
   template <class Compute>
   GQ_DEVICE void each_tile(i32 top, Compute compute) const {
     if constexpr (Next::EXISTS) {
-      typename Next::Feeder feeder;
 #pragma unroll 1
       for (i32 left = 0; left < width; left += Tile::COLUMNS) {
         Sums sums;
         Finisher current = compute(left, sums);
         if (left + Tile::COLUMNS >= width) {
           ptx::sync_block();
-          feeder = next.start();
+          next.start();
         }
         pass_on(current, sums, top);
       }
-      next.run(top, ptx::shared_memory() + output, feeder);
+      next.run(top, ptx::shared_memory() + output);
     } else {
 #pragma unroll 1
       for (i32 left = 0; left < width; left += Tile::COLUMNS) {
@@ -121,7 +115,8 @@ struct Link {
     finisher.finish(sums, [&](int row, u32 column, const typename Epilogue::Cursor& at,
                               const typename Epilogue::Results& results) {
       u8* panel = panel_at<Tile>(ptx::shared_memory() + output, column / DEPTH);
-      results.passed().template write<Epilogue::RUN>(0, panel + swizzled<DEPTH>(row - top, column % DEPTH));
+      results.passed().template write<Epilogue::RUN>(
+          0, panel + swizzled<DEPTH>(row - top, column % DEPTH));
       epilogue.store(at, results);
     });
   }
@@ -136,7 +131,7 @@ struct Chain {
 
   GQ_DEVICE void run() const {
     using Loop = MainLoop<Tile, A, Weights, First::Finisher::RUN>;
-    const i32 top = blockIdx.x * Tile::ROWS, steps = (a.length + Tile::DEPTH - 1) / Tile::DEPTH;
+    const i32 top = upcoming.block() * Tile::ROWS, steps = first.steps.value;
     first.each_tile(top, [&](i32 left, typename Tile::Sums& sums) {
       const Loop loop{{a, 0, top}, {first.weights, 0, left}, ptx::shared_memory(), 0, steps};
       auto finisher = first.finisher(top, left);

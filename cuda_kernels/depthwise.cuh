@@ -44,7 +44,8 @@ struct DepthwisePatch {
       const int y = i % Tall, x = i / Tall;
       i32 sums[4] = {};
 #pragma unroll
-      for (int row = 0; row < Height; ++row) add_row(quads[y * StrideY + row], x * StrideX, row, sums);
+      for (int row = 0; row < Height; ++row)
+        add_row(quads[y * StrideY + row], x * StrideX, row, sums);
       finish(y, x, sums);
     }
   }
@@ -77,7 +78,7 @@ struct Depthwise {
   i32 images;
 
   GQ_DEVICE void run() const {
-    i32 index = blockIdx.x * blockDim.x + threadIdx.x;
+    i32 index = upcoming.block() * blockDim.x + threadIdx.x;
     const i32 channel = words.take(index) * 4, channels = epilogue.columns;
     const i32 left = patches_across.take(index) * Patch::WIDE;
     const i32 top = patches_down.take(index) * Patch::TALL;
@@ -90,7 +91,8 @@ struct Depthwise {
 
     const i32 y0 = top * Patch::STRIDE_Y - geometry.before.y;
     const i32 x0 = left * Patch::STRIDE_X - geometry.before.x;
-    const i32 corner = ((index * geometry.image.y + y0) * geometry.image.x + x0) * channels + channel;
+    const i32 corner =
+        ((index * geometry.image.y + y0) * geometry.image.x + x0) * channels + channel;
     const i32 height = geometry.output_height.value, width = geometry.output_width.value;
     const i32 first = (index * height + top) * width + left;
     patch.convolve(

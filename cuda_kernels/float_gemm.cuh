@@ -66,7 +66,7 @@ struct FloatGemm {
   Divisor tiles_down, tiles_across;
 
   GQ_DEVICE void run() const {
-    i32 batch = blockIdx.x;
+    i32 batch = upcoming.block();
     const i32 left = tiles_across.take(batch) * Columns, top = tiles_down.take(batch) * Rows;
     const int y = threadIdx.x / 16 * 4, x = threadIdx.x % 16 * 4;
     Left from_a(a, batch, top);

@@ -37,9 +37,10 @@ struct MainLoop {
 
   // Starts on the weights, which need not wait for the previous launch.
   GQ_DEVICE void preload() const {
-#pragma unroll
+#pragma unroll UNROLL
     for (int i = 0; i < STAGES * B::CONSTANT; ++i) {
-      if (first + i < end) right.load(ring + i * Tile::STAGE_BYTES + LEFT_BYTES, (first + i) * DEPTH);
+      if (first + i < end)
+        right.load(ring + i * Tile::STAGE_BYTES + LEFT_BYTES, (first + i) * DEPTH);
     }
   }
 
@@ -56,7 +57,8 @@ struct MainLoop {
     u32 offset = 0;
     const auto load_fragments = [&](int turn) {
       a[turn % 2].template load_left<DEPTH>(ring + offset, Tile::top(), Tile::byte(turn));
-      b[turn % 2].template load_right<DEPTH>(ring + offset + LEFT_BYTES, Tile::left(), Tile::byte(turn));
+      b[turn % 2].template load_right<DEPTH>(ring + offset + LEFT_BYTES, Tile::left(),
+                                             Tile::byte(turn));
     };
     const auto take_turn = [&](int turn) {
       sums.template multiply<typename A::Element, typename B::Element>(a[turn % 2], b[turn % 2]);
@@ -120,6 +122,7 @@ struct Split {
   template <class Tile>
   GQ_DEVICE bool join(typename Tile::Sums& sums) const {
     constexpr int THREADS = Tile::SLICE_THREADS, PIECES = Tile::Sums::QUADS * THREADS;
+    constexpr int AT_ONCE = Tile::Sums::QUADS <= 4 ? 4 : 1;
     int4* pieces = partial + blockIdx.x * gridDim.y * PIECES + threadIdx.x;
     i32* earlier = reinterpret_cast<i32*>(ptx::shared_memory());
     if (Tile::slice() == 0) sums.save(pieces + blockIdx.y * PIECES, THREADS);
@@ -132,7 +135,7 @@ struct Split {
     ptx::sync_block();
     if (*earlier != gridDim.y - 1 || Tile::slice() > 0) return false;
     if (threadIdx.x == 0) ptx::atomic_add(arrivals + blockIdx.x, -i32(gridDim.y));
-#pragma unroll 4
+#pragma unroll AT_ONCE
     for (u32 i = 0; i < gridDim.y - 1; ++i) {
       sums.template add<true>(pieces + (i + (i >= blockIdx.y)) * PIECES, THREADS);
     }
@@ -152,7 +155,7 @@ struct Gemm {
   i32 steps;  // of each block
 
   GQ_DEVICE void run() const {
-    i32 batch = blockIdx.x;
+    i32 batch = upcoming.block();
     const i32 left = tiles_across.take(batch) * Tile::COLUMNS;
     const i32 top = tiles_down.take(batch) * Tile::ROWS;
     const i32 first = Splits ? blockIdx.y * steps : 0;

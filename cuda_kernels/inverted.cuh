@@ -63,7 +63,8 @@ struct Projection {
   template <class Place>
   GQ_DEVICE void finish(Sums& sums, const Place& place) const {
     if (Splits && !split.join<Tile>(sums)) return;
-    PlacedEpilogue<Sums, ProjectionEpilogue, Place> finisher(epilogue, 0, Tile::top(), Tile::left(), place);
+    PlacedEpilogue<Sums, ProjectionEpilogue, Place> finisher(epilogue, 0, Tile::top(), Tile::left(),
+                                                             place);
     finisher.preload_columns();
     finisher.preload_elements();
     finisher.finish(sums);
@@ -71,12 +72,14 @@ struct Projection {
 };
 
 // The input has Steps x 32 channels at most, in rows of Pitch bytes.
-template <class A, int Steps, int Pitch, class Expansion, class Patch, class Filtered, class Project>
+template <class A, int Steps, int Pitch, class Expansion, class Patch, class Filtered,
+          class Project>
 struct Inverted {
   static constexpr bool PROJECTS = Project::COLUMNS > 0;
   static constexpr int HALO_TALL = (4 * Patch::TALL - 1) * Patch::STRIDE_Y + Patch::HEIGHT;
   static constexpr int HALO_WIDE = (4 * Patch::WIDE - 1) * Patch::STRIDE_X + Patch::WIDTH;
-  static constexpr int WARP_ROWS = (HALO_TALL * HALO_WIDE + 63) / 64 * 16, HALO_ROWS = 4 * WARP_ROWS;
+  static constexpr int WARP_ROWS = (HALO_TALL * HALO_WIDE + 63) / 64 * 16,
+                       HALO_ROWS = 4 * WARP_ROWS;
   // Bytes between expanded pixels, such that the four patches of a warp use different banks.
   static constexpr int PIXEL = Patch::WIDE * Patch::STRIDE_X == 2 ? 48 : 40;
   static constexpr int STAGE_BYTES = CHUNK * (Pitch + Project::COLUMNS);
@@ -99,19 +102,23 @@ struct Inverted {
   // Weights go round three stages: a chunk's projection overlaps the next one's expansion.
   GQ_DEVICE void run() const {
     u8* shared = ptx::shared_memory();
-    i32 image = blockIdx.x;
+    i32 image = upcoming.block();
     const i32 x = tiles_across.take(image) * 4 * Patch::WIDE;
     const i32 y = tiles_down.take(image) * 4 * Patch::TALL;
-    const Extent in = geometry.image, out{geometry.output_height.value, geometry.output_width.value};
-    const Halo halo{{y * Patch::STRIDE_Y - geometry.before.y, x * Patch::STRIDE_X - geometry.before.x},
-                    in, image * in.y * in.x};
+    const Extent in = geometry.image,
+                 out{geometry.output_height.value, geometry.output_width.value};
+    const Halo halo{
+        {y * Patch::STRIDE_Y - geometry.before.y, x * Patch::STRIDE_X - geometry.before.x},
+        in,
+        image * in.y * in.x};
     const PatchOrder<Patch> outputs{{{y, x}, out, image * out.y * out.x}};
     const i32 first = blockIdx.y * share, end = min(first + share, expansion.columns);
 
     load_weights(shared, first);
     await_inputs(upcoming);
     const PlacedRows<A, Halo> pixels{a, halo};
-    Loader<PlacedRows<A, Halo>, HALO_ROWS, Pitch, INVERTED_THREADS, 2>(pixels, 0, 0).load(shared + INPUT, 0);
+    Loader<PlacedRows<A, Halo>, HALO_ROWS, Pitch, INVERTED_THREADS, 2>(pixels, 0, 0)
+        .load(shared + INPUT, 0);
     ptx::cp_async_commit();
     ptx::cp_async_wait<0>();
     ptx::sync_block();
@@ -131,14 +138,16 @@ struct Inverted {
       filter(patch, columns, outputs, channel);
       ptx::cp_async_wait<0>();
       ptx::sync_block();
-      if constexpr (PROJECTS) project.multiply(shared + FILTERED, shared + stage + CHUNK * Pitch, sums);
+      if constexpr (PROJECTS)
+        project.multiply(shared + FILTERED, shared + stage + CHUNK * Pitch, sums);
       stage = next;
     }
     if constexpr (PROJECTS) project.finish(sums, outputs);
   }
 
   GQ_DEVICE void load_weights(u8* stage, i32 chunk) const {
-    Loader<Weights, CHUNK, Pitch, INVERTED_THREADS, Expansion::RUN>(weights, 0, chunk).load(stage, 0);
+    Loader<Weights, CHUNK, Pitch, INVERTED_THREADS, Expansion::RUN>(weights, 0, chunk)
+        .load(stage, 0);
     if constexpr (PROJECTS) project.load(stage + CHUNK * Pitch, chunk);
   }
 
@@ -177,7 +186,9 @@ struct Inverted {
                        index % 4 * Patch::WIDE * Patch::STRIDE_X;
     const u8* pixels = shared + EXPANDED + corner * PIXEL + byte;
     patch.convolve(
-        [&](int y, int x) { return *reinterpret_cast<const u32*>(pixels + (y * HALO_WIDE + x) * PIXEL); },
+        [&](int y, int x) {
+          return *reinterpret_cast<const u32*>(pixels + (y * HALO_WIDE + x) * PIXEL);
+        },
         [&](int y, int x, const i32* sums) {
           const int first_row = (y * Patch::WIDE + x) * PATCHES;
           const auto at = filtered.cursor(0, outputs(first_row + index), channel);

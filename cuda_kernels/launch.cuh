@@ -3,11 +3,19 @@
 
 #include "ptx.cuh"
 
-// The weights of the next launch.
+// A launch's place in its plan: the weights of the next one, and which way it walks its tensors.
 struct Upcoming {
   static constexpr u32 LINE_BYTES = 128, MOST_LINES_A_THREAD = 8;
   const u8* data;
-  u32 lines;
+  u32 lines, backwards;
+
+  // Launches walk in turn forwards and backwards, so that each starts on what the one before wrote
+  // last. That part of a large tensor is still in L2.
+  GQ_DEVICE u32 ordered(u32 index, u32 count) const {
+    return backwards ? count - 1 - index : index;
+  }
+
+  GQ_DEVICE u32 block() const { return ordered(blockIdx.x, gridDim.x); }
 
   GQ_DEVICE void prefetch() const {
     if (blockIdx.y | blockIdx.z) return;

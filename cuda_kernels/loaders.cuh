@@ -13,7 +13,8 @@ struct Loader {
   static constexpr int SPAN = Depth < 8 * PIECE ? Depth : 8 * PIECE, ACROSS = SPAN / PIECE;
   static constexpr int DOWN = Threads / ACROSS, PASSES = (Rows + DOWN - 1) / DOWN;
   // Short panels are split along the depth too, to keep every thread at work.
-  static constexpr int LAYERS = DOWN > Rows && Depth >= DOWN / Rows * SPAN ? DOWN / Rows : 1;
+  static constexpr int LAYERS = DOWN > Rows&& Depth >= DOWN / Rows* SPAN ? DOWN / Rows : 1;
+  static constexpr int SPANS_AT_ONCE = Source::WIDTH >= 4 ? Depth / SPAN : 1;
   const Source& source;
   typename Source::Row rows[PASSES];
 
@@ -30,7 +31,7 @@ struct Loader {
 
   GQ_DEVICE void load(u8* panel, i32 k) const {
     const u32 layer = LAYERS > 1 ? threadIdx.x / ACROSS / Rows : 0;
-#pragma unroll
+#pragma unroll SPANS_AT_ONCE
     for (int start = 0; start < Depth; start += SPAN * LAYERS) {
       const u32 byte = start + layer * SPAN + threadIdx.x % ACROSS * PIECE;
       const auto depth = source.depth(k + byte);
@@ -40,7 +41,7 @@ struct Loader {
         u8* target = panel + swizzled<Depth>(row(0), byte) + pass * DOWN * Depth;
         if constexpr (Source::WIDTH >= 4) {
           const auto [address, valid] = source.locate(rows[pass], depth);
-          ptx::cp_async<PIECE>(target, address, valid);
+          ptx::cp_async<PIECE, Source::OVERLAPS>(target, address, valid);
         } else {
           *reinterpret_cast<u32*>(target) = read_word(source, rows[pass], k + byte);
         }

@@ -20,7 +20,7 @@ struct Map {
     typename Formula::Elements elements[Items];
 #pragma unroll
     for (int i = 0; i < Items; ++i) {
-      at[i] = locate((blockIdx.x * Items + i) * Threads + threadIdx.x);
+      at[i] = locate((upcoming.block() * Items + i) * Threads + threadIdx.x);
       columns[i] = formula.load_columns(at[i]);
       elements[i] = formula.load_elements(at[i]);
     }

@@ -143,7 +143,8 @@ struct Operand {
     T* first = data + offset(cursor.at) + cursor.column * step();
 #pragma unroll
     for (int i = 0; i < (Width == BROADCAST ? 1 : N); i += PIECE) {
-      if (cursor.inside && cursor.has(i)) run.template write<PIECE>(i, first + (cursor.ahead + i) * step());
+      if (cursor.inside && cursor.has(i))
+        run.template write<PIECE>(i, first + (cursor.ahead + i) * step());
     }
   }
 

@@ -19,7 +19,7 @@ constexpr int WARP_SIZE = 32;
 #if __CUDA_ARCH__ < 800
 // Turing has neither cp.async nor the 16x8x32 product; these forms keep their contracts.
 
-template <int Bytes>
+template <int Bytes, bool ReadAgain = false>
 GQ_DEVICE void cp_async(void* shared, const void* global, bool valid = true) {
   struct alignas(Bytes) Chunk {
     u32 words[Bytes / 4];

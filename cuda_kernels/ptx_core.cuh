@@ -48,12 +48,13 @@ GQ_DEVICE void barrier_arrive(int id, int threads) {
 
 #if __CUDA_ARCH__ >= 800
 // Starts a copy of 4, 8 or 16 aligned bytes. Unless `valid`, it writes zeros and reads nothing.
-template <int Bytes>
+// A 16-byte copy passes L1 by, unless the block will read the same bytes again.
+template <int Bytes, bool ReadAgain = false>
 GQ_DEVICE void cp_async(void* shared, const void* global, bool valid = true) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
   const u32 target = shared_address(shared);
   const u32 read = valid ? Bytes : 0;
-  if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16 && !ReadAgain) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
                  "r"(read)
                  : "memory");

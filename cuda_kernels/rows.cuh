@@ -38,6 +38,19 @@ struct Lanes {
     }
     return totals[0];
   }
+
+  // The whole fold, where 32 / N neighbouring threads hold the 32 lanes.
+  GQ_DEVICE T across_threads() {
+    constexpr int THREADS = FOLD_LANES / N;
+#pragma unroll
+    for (int half = THREADS / 2; half > 0; half /= 2) {
+#pragma unroll
+      for (int e = 0; e < N; ++e) take(e, from_bits<T>(ptx::shuffle_xor(to_bits(totals[e]), half)));
+    }
+    // Only the first thread had its operands in order, which decides between 0 and -0.
+    const int first = threadIdx.x % ptx::WARP_SIZE / THREADS * THREADS;
+    return from_bits<T>(ptx::shuffle(to_bits(by_halves()), first));
+  }
 };
 
 // 32 / RUN neighbouring threads share a row. With Slots > 0 the row has at most that many groups
@@ -75,16 +88,7 @@ struct AlongRow {
 
   template <class Reducer, class T>
   GQ_DEVICE void fold(Lanes<Reducer, T, RUN>& lanes) const {
-#pragma unroll
-    for (int half = THREADS / 2; half > 0; half /= 2) {
-#pragma unroll
-      for (int e = 0; e < RUN; ++e) {
-        lanes.take(e, from_bits<T>(ptx::shuffle_xor(to_bits(lanes.totals[e]), half)));
-      }
-    }
-    // Only the first thread had its operands in order, which decides between 0 and -0.
-    const int first = threadIdx.x % ptx::WARP_SIZE / THREADS * THREADS;
-    lanes = Lanes<Reducer, T, RUN>(from_bits<T>(ptx::shuffle(to_bits(lanes.by_halves()), first)));
+    lanes = Lanes<Reducer, T, RUN>(lanes.across_threads());
   }
 };
 
@@ -95,11 +99,50 @@ struct Rows {
 
   GQ_DEVICE void run() const {
     using Walker = AlongRow<Formula, Slots, Whole>;
-    const i32 row = blockIdx.x * (Threads / Walker::THREADS) + threadIdx.x / Walker::THREADS;
+    const i32 row = upcoming.block() * (Threads / Walker::THREADS) + threadIdx.x / Walker::THREADS;
     await_inputs(upcoming);
     // A whole warp may leave, which spares the others a test at every store.
     if (Walker::THREADS == ptx::WARP_SIZE && row >= formula.rows) return;
     const Walker walker(formula, row);
+    formula.run(walker);
+  }
+};
+
+// A whole block shares a long row, as Segments stretches of Slots groups. Every fold but a float
+// sum or product may be bracketed freely, so each lane's stretches can be joined afterwards.
+template <class Formula, int Slots, int Segments>
+struct InSegments : AlongRow<Formula, Slots, 0> {
+  using Stretch = AlongRow<Formula, Slots, 0>;
+  static constexpr int RUN = Formula::RUN;
+
+  GQ_DEVICE InSegments(const Formula& formula, i32 row) : Stretch(formula, row) {
+    this->home.column += threadIdx.x / Stretch::THREADS * Slots * FOLD_LANES;
+    this->leads = threadIdx.x == 0;
+  }
+
+  template <class Reducer, class T>
+  GQ_DEVICE void fold(Lanes<Reducer, T, RUN>& lanes) const {
+    T* partial = reinterpret_cast<T*>(ptx::shared_memory());
+#pragma unroll
+    for (int e = 0; e < RUN; ++e) partial[threadIdx.x * RUN + e] = lanes.totals[e];
+    ptx::sync_block();
+    const T* own = partial + threadIdx.x % ptx::WARP_SIZE;
+    Lanes<Reducer, T, 1> lane(own[0]);
+#pragma unroll 8
+    for (int segment = 1; segment < Segments; ++segment) lane.take(0, own[segment * FOLD_LANES]);
+    ptx::sync_block();
+    lanes = Lanes<Reducer, T, RUN>(lane.across_threads());
+  }
+};
+
+template <class Formula, int Slots, int Segments>
+struct LongRows {
+  Upcoming upcoming;
+  Formula formula;
+
+  GQ_DEVICE void run() const {
+    const InSegments<Formula, Slots, Segments> walker(formula, upcoming.block());
+    await_inputs(upcoming);
     formula.run(walker);
   }
 };
@@ -159,7 +202,7 @@ struct AcrossRows {
   Divisor blocks_across;
 
   GQ_DEVICE void run() const {
-    i32 batch = blockIdx.x;
+    i32 batch = upcoming.block();
     const i32 run = blocks_across.take(batch) * Across + threadIdx.x % Across;
     const DownColumns<Formula, Across, Slices> walker{formula.cursor(batch, 0, run * Formula::RUN),
                                                       formula.rows, threadIdx.x < Across};

@@ -26,7 +26,7 @@ template <class T, int Width, bool Constant>
 struct Matrix {
   using Element = T;
   static constexpr int WIDTH = Width;
-  static constexpr bool CONSTANT = Constant;
+  static constexpr bool CONSTANT = Constant, OVERLAPS = false;
   const T* data;
   i32 origin, rows, length, row_stride, depth_stride, outer_stride, inner_stride;
   Divisor inner_batches;
@@ -79,7 +79,7 @@ template <class T, int Width, bool Filled>
 struct Windows {
   using Element = T;
   static constexpr int WIDTH = Width;
-  static constexpr bool CONSTANT = false;
+  static constexpr bool CONSTANT = false, OVERLAPS = true;  // rows share elements
   static constexpr i32 FAR_OUTSIDE = -(1 << 30);
   const T* data;
   const T* fill;

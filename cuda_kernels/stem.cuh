@@ -121,7 +121,7 @@ struct Stem {
 
 #pragma unroll 1
     for (i32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-      i32 image = tile;
+      i32 image = upcoming.ordered(tile, tiles);
       const i32 x = tiles_across.take(image) * Wide, y = tiles_down.take(image) * Tall;
       const Extent corner{y * Pool::Window::STRIDE_Y - pool.before.y,
                           x * Pool::Window::STRIDE_X - pool.before.x};
@@ -145,7 +145,8 @@ struct Stem {
     constexpr int BATCH = PASSES < MOST_IN_FLIGHT ? PASSES : MOST_IN_FLIGHT;
     const ImageTile<PATCH_TALL, PATCH_WIDE> tile{{corner.y * Window::STRIDE_Y - geometry.before.y,
                                                   corner.x * Window::STRIDE_X - geometry.before.x},
-                                                 geometry.image, 0};
+                                                 geometry.image,
+                                                 0};
     const auto cursor = [&](u32 index) {
       auto at = convert.cursor(image, tile(index), 0);
       at.columns = Channels;
@@ -156,7 +157,8 @@ struct Stem {
     for (u32 first = threadIdx.x; first < PATCH_PIXELS; first += BATCH * THREADS) {
       typename Convert::Elements elements[BATCH];
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) elements[i] = convert.load_elements(cursor(first + i * THREADS));
+      for (int i = 0; i < BATCH; ++i)
+        elements[i] = convert.load_elements(cursor(first + i * THREADS));
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const u32 index = first + i * THREADS;

@@ -98,8 +98,10 @@ struct WarpSums {
   GQ_DEVICE void add(const int4* pieces, int stride) {
 #pragma unroll
     for (int i = 0; i < QUADS; ++i) {
-      const int4 piece = FromOtherBlock ? ptx::load_coherent(pieces + i * stride) : pieces[i * stride];
-      quads[i][0] += piece.x, quads[i][1] += piece.y, quads[i][2] += piece.z, quads[i][3] += piece.w;
+      const int4 piece =
+          FromOtherBlock ? ptx::load_coherent(pieces + i * stride) : pieces[i * stride];
+      quads[i][0] += piece.x, quads[i][1] += piece.y, quads[i][2] += piece.z,
+          quads[i][3] += piece.w;
     }
   }
 };
@@ -172,14 +174,16 @@ struct WarpEpilogue {
 
  private:
   GQ_DEVICE Cursor cursor(int i, int run) const {
-    return epilogue->cursor(batch, place(top + Sums::row(i)), left + Sums::template column<RUN>(run));
+    return epilogue->cursor(batch, place(top + Sums::row(i)),
+                            left + Sums::template column<RUN>(run));
   }
 
   GQ_DEVICE void load_columns(int run) { columns[run] = epilogue->load_columns(cursor(0, run)); }
 
   GQ_DEVICE void load_elements(int run) {
 #pragma unroll
-    for (int i = 0; i < Sums::OWN_ROWS; ++i) elements[run][i] = epilogue->load_elements(cursor(i, run));
+    for (int i = 0; i < Sums::OWN_ROWS; ++i)
+      elements[run][i] = epilogue->load_elements(cursor(i, run));
   }
 };
 

@@ -58,7 +58,7 @@ struct ChannelWindows {
   Divisor runs;
 
   GQ_DEVICE void run() const {
-    i32 pixel = blockIdx.x * blockDim.x + threadIdx.x;
+    i32 pixel = upcoming.block() * blockDim.x + threadIdx.x;
     const i32 channel = runs.take(pixel) * RUN;
     await_inputs(upcoming);
     if (pixel >= epilogue.rows) return;

@@ -17,7 +17,7 @@ GQ_DEVICE void barrier_sync(int id, int threads) { emulator::named_barrier(id, t
 GQ_DEVICE void barrier_arrive(int id, int threads) { emulator::named_barrier(id, threads, false); }
 
 #if __CUDA_ARCH__ >= 800
-template <int Bytes>
+template <int Bytes, bool ReadAgain = false>
 GQ_DEVICE void cp_async(void* shared, const void* global, bool valid = true) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
   emulator::cp_async(shared, global, Bytes, valid);

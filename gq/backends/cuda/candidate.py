@@ -11,6 +11,8 @@ from gq.backends.cuda.memory import Memory
 from gq.runtime.program import ConvStep, Step
 from gq.runtime.views import Buffer, View
 
+_CAPPED_ARCHITECTURES = (80, 90)
+
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
@@ -64,7 +66,8 @@ class Kernel:
     """An instance `type` of a template in `header`, whose `run()` is the whole kernel.
 
     `definitions` are the generated structs that it names. `resident` is how many of its blocks
-    must fit on a multiprocessor, which caps its registers.
+    should fit on a multiprocessor, which caps its registers on the chips where that is known to
+    cause no spills.
     """
 
     name: str
@@ -82,9 +85,10 @@ class Kernel:
         shared_bytes: int = 0,
     ) -> Launch:
         """`members` are those of the struct after its first, the upcoming weights."""
+        resident = self.resident if memory.device.arch in _CAPPED_ARCHITECTURES else 1
         entry = (
             f"using Kernel = {self.type};\n\n"
-            f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.resident})\n'
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, {resident})\n'
             f"    {self.name}(const __grid_constant__ Kernel kernel) {{\n  kernel.run();\n}}\n"
         )
         text = "\n\n".join([f'#include "{self.header}"', *self.definitions, entry])

@@ -49,10 +49,12 @@ class Memory:
     def __init__(self, constants: Constants, tensors: Mapping[views.Buffer, Buffer]) -> None:
         self._constants = constants
         self._driver = constants.driver
+        self.device = constants.driver.device
         self._buffers = dict(tensors)
         self._scratch: list[Buffer] = []
         self._weights: list[Buffer] = []
-        self.upcoming: Argument = (None, np.uint32(0))
+        self._backwards = False
+        self.upcoming: Argument = (None, np.uint32(0), np.uint32(0))
 
     @property
     def scratch_bytes(self) -> int:
@@ -91,8 +93,10 @@ class Memory:
         return buffer
 
     def end_launch(self) -> None:
-        """Make this launch's largest weights the `upcoming` ones of the launch before it."""
+        """Go on to the launch before: it prefetches these weights, and walks the other way."""
         weights = max(self._weights, key=lambda buffer: buffer.nbytes, default=None)
-        nbytes = min(weights.nbytes, self._driver.device.l2_bytes // 8) if weights else 0
-        self.upcoming = (weights, np.uint32(nbytes // _PREFETCH_LINE_BYTES))
+        nbytes = min(weights.nbytes, self.device.l2_bytes // 8) if weights else 0
+        self._backwards = not self._backwards
+        lines = nbytes // _PREFETCH_LINE_BYTES
+        self.upcoming = (weights, np.uint32(lines), np.uint32(self._backwards))
         self._weights = []

@@ -11,7 +11,7 @@ from gq.runtime.formula import Accumulator, Apply, Fetch, Formula, Load, Number,
 
 Namer = Callable[[int], str]
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[type, str] = {
     ops.Add: "scalar::add",
     ops.Subtract: "scalar::subtract",
     ops.Multiply: "scalar::multiply",
@@ -103,7 +103,10 @@ class Printer:
         A bound is None where it is the dtype's own, which a saturating pack applies for free.
         """
         cast = self.instructions[result]
-        if not isinstance(cast, Apply) or cast.op not in map(ops.Cast, BYTE_DTYPES):
+        if (
+            not (isinstance(cast, Apply) and isinstance(cast.op, ops.Cast))
+            or cast.dtype not in BYTE_DTYPES
+        ):
             return None
         value, (low, high) = cast.args[0], limits("int32")
         while clip := self._clip(value):
@@ -167,6 +170,8 @@ class Printer:
             case Apply(op=ops.Maximum() | ops.Minimum(), args=(a, b)):
                 never_nan = a in self._never_nan
                 never_minus_zero = self.never_minus_zero(a) and self.never_minus_zero(b)
+            case Apply(op=ops.Add(), args=(a, b)):
+                never_minus_zero = self.never_minus_zero(a) or self.never_minus_zero(b)
             case Apply(op=ops.Subtract(), args=(a, b)):
                 first = self.instructions[a]
                 finite = isinstance(first, Number) and bool(np.isfinite(first.value))

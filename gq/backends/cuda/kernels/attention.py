@@ -137,7 +137,9 @@ class _Attention:
             divisor(self.blocks_a_head),
             *ints(self.share),
         )
-        kernel = Kernel("attention", "attention.cuh", definitions, kind, _THREADS)
+        kernel = Kernel(
+            "attention", "attention.cuh", definitions, kind, _THREADS, 3 if self.slots < 8 else 1
+        )
         return kernel.launch(memory, (self.blocks,), members, self.shared_bytes)
 
     def _ports(self) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,10 +9,10 @@ from gq.backends.cuda import cost
 from gq.backends.cuda.candidate import Candidate, Kernel, bytes_moved
 from gq.backends.cuda.codegen.epilogue import define_epilogue
 from gq.backends.cuda.codegen.printer import c_type
-from gq.backends.cuda.codegen.text import ceil_div, ints, round_up, template
+from gq.backends.cuda.codegen.text import ceil_div, divisor, ints, round_up, template
 from gq.backends.cuda.driver import Argument, Device, Launch
 from gq.backends.cuda.flow import Flow, has_side_channel
-from gq.backends.cuda.kernels.gemm import BARRIER_LATENCY, Tile, epilogue_traffic
+from gq.backends.cuda.kernels.gemm import BARRIER_LATENCY, SHORT_FORMULA, Tile, epilogue_traffic
 from gq.backends.cuda.kernels.product import Product, is_pointwise
 from gq.backends.cuda.memory import Memory
 from gq.ir.types import BYTE_DTYPES
@@ -21,7 +20,6 @@ from gq.runtime.program import ConvStep, Step
 from gq.runtime.views import Buffer
 
 _LONGEST = 3
-_MOST_FORMULA_INSTRUCTIONS = 16  # for the tiles with 64 sums a thread
 _TILES = (
     Tile(128, 64, 64, 32, 64, 1, 3),
     Tile(128, 128, 64, 32, 64, 1, 3),
@@ -87,10 +85,14 @@ class _Chain:
         start = max(steps * tile.stage_bytes, weights + second * (len(self.products) > 2))
         return [start, weights, 0], start + first
 
+    @property
+    def resident(self) -> int:
+        return 3 if self.tile.rows == 128 and self.tile.threads == 128 else 1
+
     def fits(self, device: Device) -> bool:
         first = self.products[0]
         longest = max(cost.instruction_count(product.step.formula) for product in self.products)
-        roomy = first.a.width == 16 and longest <= _MOST_FORMULA_INSTRUCTIONS
+        roomy = first.a.width == 16 and longest <= SHORT_FORMULA
         aligned = all(p.space.columns % self.tile.run(p) == 0 for p in self.products)
         registers = self.tile.sums <= 32 or (roomy and aligned)
         return registers and first.a.width >= 4 and self.layout[1] <= device.shared_bytes_per_block
@@ -110,18 +112,19 @@ class _Chain:
             space, name = product.space.with_run(tile.run(product)), f"Epilogue{index}"
             definitions.append(define_epilogue(name, space, passed[index], self.hidden))
             kind = template("Link", "Shape", c_type(images[index].dtype), name, kind)
-            places = ints(self.widths[index], outputs[index])
+            steps = divisor(ceil_div(product.depth, tile.depth))
+            places = steps, *ints(self.widths[index], outputs[index])
             link = (product.b.argument(memory), space.argument(memory), *places, link)
         first = self.products[0]
         kind = template("Chain", "Shape", first.a.type, kind)
-        kernel = Kernel(self.name, "chain.cuh", definitions, kind, tile.threads)
+        kernel = Kernel(self.name, "chain.cuh", definitions, kind, tile.threads, self.resident)
         grid = (ceil_div(first.space.rows, tile.rows),)
         return kernel.launch(memory, grid, (first.a.argument(memory), link), shared_bytes)
 
     def _work(self) -> cost.Work:
         tile, first = self.tile, self.products[0]
         depths = [round_up(product.depth, tile.depth) for product in self.products]
-        weights = sum(itertools.starmap(int.__mul__, zip(self.widths, depths, strict=True)))
+        weights = sum(width * depth for width, depth in zip(self.widths, depths, strict=True))
         passes = self.widths[0] // tile.columns
         gathered = passes * tile.rows * depths[0]
         steps = weights // (tile.columns * tile.depth)
@@ -132,7 +135,7 @@ class _Chain:
         return cost.Work(
             blocks=ceil_div(first.space.rows, tile.rows),
             threads=tile.threads,
-            registers=min(tile.sums * 2 + 96, 255),
+            registers=168 if self.resident == 3 else min(tile.sums * 2 + 112, 255),
             shared_bytes=self.layout[1],
             macs=tile.rows * weights,
             instructions=(weights + gathered) / 2 + tile.rows * formulas + 300 * tile.threads,

@@ -18,6 +18,7 @@ from gq.runtime.program import MatmulStep, Step
 _SPLITS = (2, 4, 8)
 SPLIT_LATENCY = 3 * cost.MEMORY_LATENCY  # to store and fence, to count, and to load
 BARRIER_LATENCY = 60
+SHORT_FORMULA = 16  # instructions: one that needs few registers beside a large tile's sums
 # A larger epilogue, unrolled over a warp's sums, would not fit the instruction cache.
 _MOST_EPILOGUE_INSTRUCTIONS = 3000
 
@@ -86,6 +87,7 @@ TILES = (
     Tile(32, 64, 128, 16, 32, 1, 6),
     Tile(32, 32, 256, 16, 32, 4, 6),
     Tile(16, 32, 256, 16, 32, 4, 8),
+    Tile(16, 16, 512, 16, 16, 8, 6),
 )
 
 
@@ -117,9 +119,9 @@ def epilogue_traffic(space: Space) -> int:
 
 
 def _suits(tile: Tile, product: Product) -> bool:
-    """Large tiles lack the registers for narrow loads and for long formulas."""
+    """Deep tiles need the depth; large ones lack registers for narrow loads and long formulas."""
     if tile.sums <= 32:
-        return True
+        return tile.depth <= max(product.depth, 128)
     narrowest = min(product.a.width, product.b.width)
     length = tile.sums * cost.instruction_count(product.step.formula)
     aligned = product.space.columns % tile.run(product) == 0
@@ -166,6 +168,13 @@ class _Gemm:
         joining = (tile.slices - 1) * tile.rows * tile.columns * 4
         return max(min(self.steps, tile.stages) * tile.stage_bytes, joining)
 
+    @property
+    def resident(self) -> int:
+        """Left alone, the compiler takes a few registers too many for a third block."""
+        lean = self.product.a.width == 16 and epilogue_traffic(self.product.space) <= 2
+        short = cost.instruction_count(self.product.step.formula) <= SHORT_FORMULA
+        return 3 if self.tile.sums == 64 and self.splits == 1 and lean and short else 1
+
     def candidate(self, device: Device) -> Candidate:
         seconds = cost.estimate(device, self._work(), self.product.bytes_moved)
         return Candidate(self.name, (self.product.step,), seconds, self._build)
@@ -176,7 +185,8 @@ class _Gemm:
         sources = product.a.type, product.b.type
         kind = template("Gemm", tile.type, *sources, "Epilogue", self.splits > 1)
         name = self.name.rstrip("0123456789") if self.splits > 1 else self.name
-        kernel = Kernel(name, "gemm.cuh", [define_epilogue("Epilogue", space)], kind, tile.threads)
+        definitions = [define_epilogue("Epilogue", space)]
+        kernel = Kernel(name, "gemm.cuh", definitions, kind, tile.threads, self.resident)
         tiling = (
             divisor(self.down),
             divisor(self.across),

@@ -15,7 +15,7 @@ from gq.backends.cuda.codegen.text import ceil_div, divisor, ints, round_up, tem
 from gq.backends.cuda.driver import Argument, Device, Launch
 from gq.backends.cuda.flow import Flow, has_side_channel
 from gq.backends.cuda.kernels.chain import is_ungrouped, pointwise_source
-from gq.backends.cuda.kernels.gemm import BARRIER_LATENCY, SPLIT_LATENCY, Tile
+from gq.backends.cuda.kernels.gemm import BARRIER_LATENCY, SHORT_FORMULA, SPLIT_LATENCY, Tile
 from gq.backends.cuda.kernels.product import Product, geometry_argument, is_pointwise, panel_pitch
 from gq.backends.cuda.kernels.windows import Patch, is_depthwise
 from gq.backends.cuda.memory import Memory
@@ -25,7 +25,7 @@ from gq.runtime.views import Buffer
 _THREADS, _CHUNK = 128, 32
 _MOST_INPUT_CHANNELS = 256
 _MOST_HALO_ROWS = 384
-_MOST_HELD_REGISTERS = 170  # for sums, and for a patch's pixels and filters
+_MOST_HELD_REGISTERS = 140  # for sums, and for a patch's pixels and filters
 _SPLITS = (1, 3, 6)
 
 
@@ -117,6 +117,15 @@ class _Block:
     def held_registers(self) -> int:
         return self.projection.sums + self.patch.registers + self.halo_rows // 4
 
+    @property
+    def resident(self) -> int:
+        """A third block fits if the formulas are short enough to leave it registers."""
+        longest = max(
+            cost.instruction_count(s.formula) for s in (self.expand.step, self.patch.step)
+        )
+        held = self.held_registers + self.projection.sums * self.adds_up
+        return 3 if held <= 125 and longest <= SHORT_FORMULA else 1
+
     def fits(self, device: Device) -> bool:
         small = self.halo_rows <= _MOST_HALO_ROWS and self.held_registers <= _MOST_HELD_REGISTERS
         spaced = self.patch.size[1] * self.patch.step.geometry.strides[1] in (2, 4)
@@ -156,7 +165,7 @@ class _Block:
             geometry_argument(step.image, step.geometry),
             *(divisor(self.tiles[2]), divisor(self.tiles[1]), *ints(self.chunks * _CHUNK)),
         )
-        kernel = Kernel(self.name, "inverted.cuh", definitions, kind, _THREADS)
+        kernel = Kernel(self.name, "inverted.cuh", definitions, kind, _THREADS, self.resident)
         return kernel.launch(memory, self.grid, members, self.shared_bytes)
 
     def _projecting(self, memory: Memory, definitions: list[str]) -> tuple[str, Argument]:
@@ -179,7 +188,7 @@ class _Block:
         return cost.Work(
             blocks=math.prod(self.grid),
             threads=_THREADS,
-            registers=min(self.held_registers + 72, 255),
+            registers=min(self.held_registers + 72, 168 if self.resident == 3 else 255),
             shared_bytes=self.shared_bytes,
             macs=channels * (self.halo_rows * depth + outputs),
             instructions=channels * (expanding + filtering) + outputs * finishing + 300 * _THREADS,

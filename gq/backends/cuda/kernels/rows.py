@@ -8,7 +8,7 @@ from gq.backends.cuda import cost
 from gq.backends.cuda.candidate import Candidate, Kernel, bytes_moved
 from gq.backends.cuda.codegen.folds import define_folds
 from gq.backends.cuda.codegen.space import Space, is_constant, reshaped, vector_width
-from gq.backends.cuda.codegen.text import ceil_div, divisor, template
+from gq.backends.cuda.codegen.text import ceil_div, divisor, power_of_two_from, round_up, template
 from gq.backends.cuda.driver import Device, Launch
 from gq.backends.cuda.memory import Memory
 from gq.ops.reduction import LANES
@@ -21,17 +21,34 @@ _THREADS = 128
 _SLOT_COUNTS = (4, 8, 16, 32)
 _MOST_KEPT = 32  # values a thread, of each kind
 _MOST_SLOTS_IF_FIXED = 48
+_LONG_ROWS = range(257, 8193)  # a block shares each, if its folds allow
+_SEGMENT_SLOTS = 8
 
 
 def candidates(step: Step, device: Device) -> Iterator[Candidate]:
     if not isinstance(step, RowStep):
         return
-    across = _is_contiguous_across(step)
-    name = "rows_across" if across else "rows"
+    name, launch = "rows", _along
+    if _is_contiguous_across(step):
+        name, launch = "rows_across", _across
+    elif step.shape[-1] in _LONG_ROWS and all(map(_is_associative, _folds(step))):
+        name, launch = "rows_long", _in_segments
     instructions = math.prod(step.shape) * (cost.instruction_count(step.formula) + 4)
     seconds = cost.streaming(device, instructions, bytes_moved([step]))
-    build = functools.partial(_across if across else _along, name, step)
-    yield Candidate(name, (step,), seconds, build)
+    yield Candidate(name, (step,), seconds, functools.partial(launch, name, step))
+
+
+def _folds(step: RowStep) -> list[Fold]:
+    return [fold for fold in step.formula.instructions if isinstance(fold, Fold)]
+
+
+def _is_associative(fold: Fold) -> bool:
+    return fold.dtype[0] != "f" or fold.reducer in ("max", "min")
+
+
+def _widest_run(space: Space) -> int:
+    moving = (view for view in space.inputs + space.outputs if view.strides[-1])
+    return min((vector_width(view, most=4) for view in moving), default=1)
 
 
 def _is_contiguous_across(step: RowStep) -> bool:
@@ -44,15 +61,14 @@ def _is_contiguous_across(step: RowStep) -> bool:
 def _along(name: str, step: RowStep, memory: Memory) -> Launch:
     space = Space.of(step)
     slots, whole = _capacity(space)
-    moving = [view for view in space.inputs + space.outputs if view.strides[-1]]
-    run = min((vector_width(view, most=4) for view in moving), default=1)
+    run = _widest_run(space)
     while slots * run > _MOST_KEPT and run > 1:
         run //= 2
     space = space.with_run(run)
     definition = define_folds("Formula", space, -1, in_registers=slots > 0)
     kind = template("Rows", "Formula", _THREADS, slots, whole)
     grid = (ceil_div(space.rows, _THREADS * run // LANES),)
-    kernel = Kernel(name, "rows.cuh", [definition], kind, _THREADS)
+    kernel = Kernel(name, "rows.cuh", [definition], kind, _THREADS, 3 if slots <= 32 else 1)
     return kernel.launch(memory, grid, (space.argument(memory),))
 
 
@@ -68,6 +84,17 @@ def _capacity(space: Space) -> tuple[int, int]:
     return next((count for count in _SLOT_COUNTS if count >= slots), 0), 0
 
 
+def _in_segments(name: str, step: RowStep, memory: Memory) -> Launch:
+    space = Space.of(step)
+    space = space.with_run(_widest_run(space))
+    groups = ceil_div(space.columns, LANES)
+    segments = max(power_of_two_from(ceil_div(groups, _SEGMENT_SLOTS)), space.run)
+    kind = template("LongRows", "Formula", round_up(ceil_div(groups, segments), 2), segments)
+    definition = define_folds("Formula", space, -1, in_registers=True)
+    kernel = Kernel(name, "rows.cuh", [definition], kind, segments * LANES // space.run)
+    return kernel.launch(memory, (space.rows,), (space.argument(memory),), segments * LANES * 8)
+
+
 def _across(name: str, step: RowStep, memory: Memory) -> Launch:
     batch_rank = max(len(step.shape) - 2, 1)
 
@@ -77,8 +104,7 @@ def _across(name: str, step: RowStep, memory: Memory) -> Launch:
 
     space = Space.of(step, batch_rank, arrange)
     space = space.with_run(math.gcd(4, space.columns))
-    folds = [i for i in step.formula.instructions if isinstance(i, Fold)]
-    across, slices = _block_shape(space.rows, any(fold.dtype[0] == "f" for fold in folds))
+    across, slices = _block_shape(space.rows, any(fold.dtype[0] == "f" for fold in _folds(step)))
     blocks = ceil_div(space.columns, across * space.run)
     definition = define_folds("Formula", space, -2, in_registers=False)
     kind = template("AcrossRows", "Formula", across, slices)

@@ -17,6 +17,7 @@ from gq.backends.cuda.codegen.space import Space, reshaped
 from gq.backends.cuda.codegen.text import ceil_div, divisor, ints, round_up, template
 from gq.backends.cuda.driver import Argument, Device, Launch
 from gq.backends.cuda.flow import Flow, has_side_channel
+from gq.backends.cuda.kernels.gemm import SHORT_FORMULA
 from gq.backends.cuda.kernels.product import geometry_argument, panel_pitch, weights_argument
 from gq.backends.cuda.memory import Memory
 from gq.ir.types import BYTE_DTYPES
@@ -125,7 +126,7 @@ class _Stem:
     @property
     def columns(self) -> int:
         """Of one block. Long formulas get fewer, to leave them registers."""
-        most = 64 if cost.instruction_count(self.conv.formula) < 16 else 32
+        most = 64 if cost.instruction_count(self.conv.formula) <= SHORT_FORMULA else 32
         return next((n for n in (16, 32) if self.conv.shape[-1] <= n), most)
 
     @property
@@ -201,7 +202,7 @@ class _Stem:
         )
         slots = self.device.multiprocessors * cost.resident_blocks(self.device, self.work)
         grid = min(math.prod(self.tiles), slots), ceil_div(conv.shape[-1], self.columns)
-        kernel = Kernel(self.name, "stem.cuh", definitions, kind, _THREADS)
+        kernel = Kernel(self.name, "stem.cuh", definitions, kind, _THREADS, resident=3)
         return kernel.launch(memory, grid, members, self.shared_bytes)
 
     def _conversion(self) -> Space:
