@@ -9,8 +9,6 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from gq.errors import FormatError
 from gq.files import replacing
 
@@ -18,8 +16,10 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
-    """`$GQ_CACHE_DIR`, or the user's cache folder."""
-    return Path(os.environ.get("GQ_CACHE_DIR") or user_cache_path("gq"))
+    """`$GQ_CACHE_DIR`, or `gq` in the user's cache folder."""
+    # Unlike Path.home, this does not raise in a container whose user has no home.
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(os.environ.get("GQ_CACHE_DIR") or Path(caches, "gq"))
 
 
 def key(*parts: object) -> str:
