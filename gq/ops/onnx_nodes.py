@@ -116,7 +116,7 @@ def _confined(model: bytes) -> Any:
         proto = onnx.load_model_from_string(model)
     except DecodeError:
         raise FormatError("an ONNX region of the model is damaged; save it again") from None
-    proto.DiscardUnknownFields()  # type: ignore[attr-defined]
+    proto.DiscardUnknownFields()
     del proto.metadata_props[:]
     functions = {(function.domain, function.name) for function in proto.functions}
     for message in messages_in(proto):

@@ -28,7 +28,8 @@ class Scan(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         require(self.reducer in ("sum", "prod") and 0 <= self.axis < x.rank, "no such scan")
-        return COMBINERS[self.reducer].infer(x, x)
+        require(x.dtype != "bool", "it takes numbers")
+        return x
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return evaluate_expansion(self, x)

@@ -1,6 +1,7 @@
 """Resampling along one axis. Whole factors need only views, and other sizes gather."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from gq.ops.base import evaluate_expansion
 from gq.ops.copies import pad_from_itself, repeat_along
 from gq.ops.movement import Gather, along_axis, broadcast_to, reshape, window
 
-_NEAREST = {
+_NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,

@@ -64,6 +64,25 @@ def test_sizes_scaled_in_float_stay_symbolic():
     assert_matches_onnxruntime(model, {"x": floats(1, 2, 10, 7)}, {"x": floats(1, 2, 4, 4)})
 
 
+def test_padding_computed_in_float_from_a_size_stays_symbolic():
+    model = parse(
+        """g (float[W] x) => (float[?] y) {
+            shape = Shape(x)
+            width = Cast<to=1>(shape)
+            negated = Div(width, minus_three)
+            whole = Floor(negated)
+            covered = Mul(whole, minus_three)
+            missing = Sub(covered, width)
+            after = Relu(missing)
+            both = Concat<axis=0>(after, after)
+            pads = Cast<to=7>(both)
+            y = Pad(x, pads)
+        }""",
+        minus_three=np.float32(-3),
+    )
+    assert_matches_onnxruntime(model, *({"x": floats(width)} for width in (3, 4, 5)))
+
+
 def test_unnamed_dimensions_are_independent():
     model = parse("g (float[?, ?] a, float[?, ?] b) => (float[?, ?] y) { y = MatMul(a, b) }")
     assert_matches_onnxruntime(model, {"a": floats(2, 3), "b": floats(3, 5)})

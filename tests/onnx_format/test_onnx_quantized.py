@@ -3,11 +3,16 @@
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import gq
+from gq import ops
 from gq.formats.onnx import export_model, import_model
+from gq.ir import IRModule
 from tests.onnx_format.models import (
     assert_close,
+    assert_matches_onnxruntime,
     floats,
     labels,
     layer_dtypes,
@@ -16,6 +21,7 @@ from tests.onnx_format.models import (
     run_onnxruntime,
     sqnr,
 )
+from tests.support import random_array, var
 
 BYTES = {"int8", "uint8"}
 
@@ -136,6 +142,62 @@ def test_padding_stands_for_the_zero_point():
     module, q = gq.load(model), np.full((1, 1, 2, 2), 101, np.uint8)
     assert layer_dtypes(module) == BYTES
     assert_close(run_gq(module, {"q": q}), [np.full(q.shape, 4, np.float32)], 0)
+
+
+def test_a_depthwise_layer_takes_a_scale_for_each_input_channel():
+    model = parse(
+        """g (float[N, 3, 5, 5] x) => (float[N, 6, 5, 5] y) {
+            q = QuantizeLinear(x, scales, zeros)
+            d = DequantizeLinear(q, scales, zeros)
+            w = DequantizeLinear(integers, step)
+            y = Conv<pads=[1, 1, 1, 1], group=3>(d, w)
+        }""",
+        scales=np.float32([0.02, 0.05, 0.1]), zeros=np.uint8([128, 100, 30]), step=np.float32(0.01),
+        integers=(floats(6, 1, 3, 3) * 30).astype(np.int8),
+    )  # fmt: skip
+    assert layer_dtypes(assert_matches_onnxruntime(model, {"x": floats(2, 3, 5, 5)})) == BYTES
+
+
+FUSED_NODES = [
+    "y = com.microsoft.DynamicQuantizeMatMul(x, w, steps, zeros, b)",
+    "y = com.microsoft.MatMulIntegerToFloat(q, w, s, steps, z, zeros, b)",
+    "y = com.microsoft.QAttention<num_heads=2>(q, w, b, s, steps, , z, zeros)",
+    """r = com.microsoft.QLinearLeakyRelu<alpha=0.1>(q, s, z, s, z)
+    y = DequantizeLinear(r, s, z)""",
+]
+
+
+@pytest.mark.parametrize("nodes", FUSED_NODES)
+def test_fused_integer_operators_match_onnxruntime(nodes):
+    rng = np.random.default_rng(0)
+    body = f"q, s, z = DynamicQuantizeLinear(x) {nodes}"
+    model = parse(
+        f"g (float[N, 3, 8] x) => (float[?, ?, ?] y) {{ {body} }}",
+        w=rng.integers(0, 256, (8, 24), np.uint8),
+        zeros=rng.integers(100, 150, 24, np.uint8),
+        steps=rng.random(24, np.float32) / 200,
+        b=(24,),
+    )
+    inputs = {"x": floats(2, 3, 8)}
+    (actual,) = run_gq(import_model(model, fallback=False), inputs)
+    assert sqnr(run_onnxruntime(model, inputs)[0], actual) > 50
+
+
+@given(seed=st.integers(0, 99), shift=st.integers(8, 34), has_residual=st.booleans())
+def test_an_exported_layer_is_within_one_step(seed, shift, has_residual):
+    rng = np.random.default_rng(seed)
+    x, by_channel = var("x", (2, 8, 6, 6), "uint8"), (8, 1, 1)
+    conv = ops.Conv(padding=(1, 1, 1, 1))
+    sums = conv(x, random_array(rng, (8, 8, 3, 3), "int8"), random_array(rng, 8, "uint8"))
+    terms = [sums, rng.integers(0, 2 ** (shift - 8), by_channel, np.int32, endpoint=True)]
+    terms += [x, np.int64(2**shift // 3)] if has_residual else []
+    offset = rng.integers(0, 2 ** (shift + 8), by_channel)
+    module = IRModule.from_expr(ops.Requantize("uint8", 3, 250)(offset, np.int32(shift), *terms))
+    inputs = {"x": random_array(rng, x.shape, "uint8")}
+    (exported,) = run_onnxruntime(export_model(module), inputs)
+    steps = np.abs(run_gq(module, inputs)[0].astype(int) - exported)
+    assert steps.max() <= 1
+    assert steps.mean() < 0.01
 
 
 CONFIGS = {"default": {}, "relay": {"preset": "relay", "calibrate_mode": "percentile"}}

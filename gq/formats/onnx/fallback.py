@@ -119,7 +119,7 @@ class Fallback:
             if isinstance(x, Constant):
                 graph.initializer.append(numpy_helper.from_array(x.data, name))
         for name, x in inputs.items():
-            shape = [labels.get(size, size) for size in x.shape]
+            shape = [size if isinstance(size, int) else labels[size] for size in x.shape]
             graph.input.append(helper.make_tensor_value_info(name, element_type(x.dtype), shape))
         graph.output.extend(onnx.ValueInfoProto(name=n) for n in recipe.nodes[-1].output if n)
         called = {(node.domain, node.op_type) for node in nested_nodes(graph.node)}
@@ -165,7 +165,9 @@ class Fallback:
             shapes[name] = shape
         return shapes
 
-    def _type(self, shape: list[Any], dtype: str, sizes: dict[str, Dim], layer: str) -> TensorType:
+    def _type(
+        self, shape: list[Any], dtype: str, sizes: Mapping[str, Dim], layer: str
+    ) -> TensorType:
         known = (size if isinstance(size, int) else sizes.get(size) for size in shape)
         return TensorType((self._new_size(layer) if n is None else n for n in known), dtype)
 

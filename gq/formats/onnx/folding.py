@@ -126,10 +126,24 @@ class _Ratio:
             return cls(*Fraction(value).limit_denominator(100_000).as_integer_ratio())
         return value if isinstance(value, _Ratio) else cls(value)
 
-    def floor(self) -> Dim:
-        if self.bottom == 0:
+    def __neg__(self) -> "_Ratio":
+        return _Ratio(-self.top, self.bottom)
+
+    def over(self, other: "_Ratio") -> "_Ratio":
+        """The quotient, whose bottom stays positive."""
+        if other.top == 0:
             raise _UnknownError
-        return self.top // self.bottom
+        sign = -1 if dims.never_negative(-other.top) else 1
+        return _Ratio(self.top * other.bottom * sign, self.bottom * other.top * sign)
+
+    def maximum(self, other: "_Ratio") -> "_Ratio":
+        top = dims.maximum(self.top * other.bottom, other.top * self.bottom)
+        return _Ratio(top, self.bottom * other.bottom)
+
+    def floor(self) -> "_Ratio":
+        if dims.never_negative(-self.top):  # a quotient of dimensions is taken to be positive
+            return _Ratio(-((self.bottom - 1 - self.top) // self.bottom))
+        return _Ratio(self.top // self.bottom)
 
 
 def _truncated(a: Dim, b: Dim) -> Dim:
@@ -166,15 +180,20 @@ _ON_INTEGERS: dict[type[Op], Callable[..., Any]] = {
     ops.Less: _less,
     ops.LessEqual: lambda a, b: not _less(b, a),
     ops.Where: lambda condition, a, b: a if condition else b,
+    ops.Relu: lambda a: dims.maximum(a, 0),
     ops.FloorMod: lambda a, b: a % b if b else 0,
 }
 _ON_RATIOS: dict[type[Op], Callable[..., Any]] = {
     ops.Add: lambda a, b: _Ratio(a.top * b.bottom + b.top * a.bottom, a.bottom * b.bottom),
     ops.Subtract: lambda a, b: _Ratio(a.top * b.bottom - b.top * a.bottom, a.bottom * b.bottom),
     ops.Multiply: lambda a, b: _Ratio(a.top * b.top, a.bottom * b.bottom),
-    ops.Divide: lambda a, b: _Ratio(a.top * b.bottom, a.bottom * b.top),
-    ops.Floor: lambda a: _Ratio(a.floor()),
-    ops.Ceil: lambda a: _Ratio(_Ratio(a.top + a.bottom - 1, a.bottom).floor()),
+    ops.Divide: _Ratio.over,
+    ops.Negative: operator.neg,
+    ops.Floor: _Ratio.floor,
+    ops.Ceil: lambda a: _Ratio(a.top + a.bottom - 1, a.bottom).floor(),
+    ops.Maximum: _Ratio.maximum,
+    ops.Minimum: lambda a, b: -(-a).maximum(-b),
+    ops.Relu: lambda a: a.maximum(_Ratio(0)),
 }
 
 
@@ -193,7 +212,8 @@ def _on_sizes(call: Call, *operands: Any) -> Any:
         case ops.Cast() if call.type.is_float:
             return _each(_Ratio.of, *operands)
         case ops.Cast("int32" | "int64"):
-            return _each(lambda value: _Ratio.of(value).floor(), *operands)
+            ratios = _each(_Ratio.of, *operands)
+            return _each(lambda ratio: _truncated(ratio.top, ratio.bottom), ratios)
         case op if call.type.is_float and type(op) in _ON_RATIOS:
             return _each(_ON_RATIOS[type(op)], *(_each(_Ratio.of, x) for x in operands))
         case op if type(op) in _ON_INTEGERS and call.args[-1].type.is_integer:

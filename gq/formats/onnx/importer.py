@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
+import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from gq.errors import Error, FormatError, GraphError, LimitError, UnsupportedError
@@ -133,10 +134,7 @@ class _Importer:
         try:
             results = self._convert_or_hand_over(proto, scope, layer)
             for name, result in zip(proto.output, results, strict=False):
-                is_node = isinstance(result, Expr)
-                scope.values[name] = self.folder.fold(result, layer) if is_node else result
-                if isinstance(sequence := scope.values[name], Tuple):
-                    self.sequences[sequence] = self._recipe(proto, scope)
+                self._define(name, result, proto, scope, layer)
         except UnsupportedError as error:
             self.refusals.append(f"{label}: {error}")
             scope.values.update(dict.fromkeys(proto.output))
@@ -146,6 +144,17 @@ class _Importer:
             raise
         except _MALFORMED as error:
             raise FormatError(f"{label} is malformed ({error}); export the model again") from error
+
+    def _define(
+        self, name: str, value: _Value, maker: NodeProto, scope: _Scope, layer: str
+    ) -> None:
+        if isinstance(value, Expr):
+            value = self.folder.fold(value, layer)
+            if isinstance(value, Tuple):
+                self.sequences[value] = self._recipe(maker, scope)
+            elif maker.op_type == "Constant":
+                self.declared_types[value] = maker.attribute[0].t.data_type
+        scope.values[name] = value
 
     def _convert_or_hand_over(
         self, proto: NodeProto, scope: _Scope, layer: str
@@ -169,7 +178,8 @@ class _Importer:
         """As far as can be told of a node whose operands are unknown."""
         key = domain_of(proto), proto.op_type
         is_own = key in CONVERTERS or key == ("", "If") or (*key, proto.overload) in self.functions
-        return is_own or has_function(proto) or bool(self.fallback and key[0] in DOMAINS)
+        is_defined = key[0] in DOMAINS if key[0] else onnx.defs.has(text(proto.op_type))
+        return is_own or has_function(proto) or bool(self.fallback and is_defined)
 
     def _recipe(self, proto: NodeProto, scope: _Scope) -> Recipe:
         reads = {name: value for name in names_read(proto) if (value := scope.values[name])}

@@ -73,19 +73,35 @@ def _integer_layer(node: Call) -> Expr | None:
     if isinstance(node.op, ops.ConvTranspose):
         return node.op.expand(*node.args)
     (x, x_scale, x_zero), (w, w_scale, w_zero) = data, weights
-    rank, is_conv = w.type.rank, isinstance(node.op, ops.Conv)
+    length, rank = node.op.reduction_length(x, w), w.type.rank
+    is_conv = isinstance(node.op, ops.Conv)
     summed = list(range(1, rank)) if is_conv else [rank - 1]
-    length = node.op.reduction_length(x, w)
-    if x_scale.type.rank or not all(_is_flat(v, summed, rank) for v in (w_scale, w_zero)):
+    if isinstance(length, int) and length > _LONGEST_SUM:
         return None
-    if (isinstance(length, int) and length > _LONGEST_SUM) or (x_zero.type.rank and not is_conv):
+    if not all(_is_flat(values, summed, rank) for values in (w_scale, w_zero)):
         return None
-    if w_scale.type.rank and isinstance(node.op, ops.BatchMatmul):
-        w_scale = ops.swap_last_axes(w_scale)
-    elif w_scale.type.rank:
-        w_scale = ops.along_axis(w_scale, 1 if is_conv else -1, node.type.rank)
+    if x_zero.type.rank and not (is_conv and _is_by_channel(x_zero, rank)):
+        return None
+    if (scale := _scale_of_sums(node, x_scale, w_scale)) is None:
+        return None
     sums, offset = split_product(node.op, x, w, x_zero, w_zero)
-    return ops.Dequantize()(sums, x_scale * w_scale, -offset)
+    return ops.Dequantize()(sums, scale, -offset)
+
+
+def _scale_of_sums(layer: Call, x_scale: Expr, w_scale: Expr) -> Expr | None:
+    """The scale of each of the layer's sums, if all the products in a sum have the same."""
+    (x, w), rank = layer.args, layer.type.rank
+    is_conv = isinstance(layer.op, ops.Conv)
+    if x_scale.type.rank:
+        if not (is_conv and w.shape[1] == 1 and _is_by_channel(x_scale, rank)):
+            return None
+        copies = w.shape[0] // x.shape[1]  # each output of a depthwise layer reads one channel
+        x_scale = ops.along_axis(ops.repeat(ops.reshape(x_scale, (-1,)), [copies]), 1, rank)
+    if not w_scale.type.rank:
+        return x_scale * w_scale
+    if isinstance(layer.op, ops.BatchMatmul):
+        return x_scale * ops.swap_last_axes(w_scale)
+    return x_scale * ops.along_axis(w_scale, 1 if is_conv else -1, rank)
 
 
 @dataclass(frozen=True)
@@ -138,7 +154,7 @@ def _requantize(node: Call) -> Expr | None:
     if bounds != (-np.inf, np.inf):
         if scale.ndim or zero_point.ndim:
             return None
-        ends = np.clip(np.rint(np.float32(bounds) / scale) + zero_point, op.low, op.high)
+        ends = np.clip(np.rint(np.array(bounds, np.float32) / scale) + zero_point, op.low, op.high)
         op = dataclasses.replace(op, low=int(ends[0]), high=int(ends[1]))
     steps = value.in_steps(scale, zero_point)
     (q, factor), *others = steps.terms
@@ -189,6 +205,10 @@ def _is_flat(values: Expr, axes: list[int], rank: int) -> bool:
     """True if `values`, broadcast to `rank`, do not vary along `axes`."""
     shape = (1,) * (rank - values.type.rank) + values.shape
     return all(shape[axis] == 1 for axis in axes)
+
+
+def _is_by_channel(values: Expr, rank: int) -> bool:
+    return _is_flat(values, [0, *range(2, rank)], rank)
 
 
 def _is_positive(node: Expr) -> bool:

@@ -26,7 +26,7 @@ class Node:
     opset: int
     folder: Folder
     model_path: Path | None
-    declared_types: Sequence[int]  # of the operands that are initializers; otherwise 0
+    declared_types: Sequence[int]  # of the operands that are stored in the model; otherwise 0
 
     @property
     def op_type(self) -> str:

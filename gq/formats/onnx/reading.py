@@ -21,32 +21,15 @@ _WIDENED = {
     "INT2": "int8",
     "UINT2": "uint8",
 }
-_PYTORCH_REMEDY = "export the model with torch.onnx.export, or pass the torch.nn.Module to gq.load"
-_OTHER_KINDS = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model; fetch it with `git lfs pull`",
-    b"PK\x03\x04": f"a zip archive, such as a PyTorch checkpoint; {_PYTORCH_REMEDY}",
-    b"\x80\x02": f"a pickle, such as a PyTorch checkpoint; {_PYTORCH_REMEDY}",
-    b"\x80\x04": f"a pickle, such as a PyTorch checkpoint; {_PYTORCH_REMEDY}",
-    b"\x80\x05": f"a pickle, such as a PyTorch checkpoint; {_PYTORCH_REMEDY}",
-    b"\x93NUMPY": "a NumPy array, not a model; check the order of the arguments",
-    b"<": "a web page, not the model; download the raw file",
-}
 _LARGEST_PROTOBUF = 2**31
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model in a file, with its external weights left where they are."""
     try:
-        with path.open("rb") as file:
-            head = file.peek(64)
-            for start, kind in _OTHER_KINDS.items():
-                if head.startswith(start):
-                    raise FormatError(f"{path} is {kind}")
-            if not head:
-                raise FormatError(f"{path} is empty; export or download the model again")
-            if path.stat().st_size > _LARGEST_PROTOBUF:
-                raise FormatError(f"{path} is over 2 GiB, so it is not an ONNX file")
-            model = onnx.load_model_from_string(file.read())
+        if path.stat().st_size > _LARGEST_PROTOBUF:
+            raise FormatError(f"{path} is over 2 GiB, so it is not an ONNX file")
+        model = onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from None
     except DecodeError:

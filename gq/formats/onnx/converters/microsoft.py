@@ -1,4 +1,4 @@
-"""The fused float operators that onnxruntime's optimiser leaves in a model."""
+"""The fused operators that onnxruntime's optimiser leaves in a model."""
 
 import math
 
@@ -8,7 +8,8 @@ from gq import ops
 from gq.formats.onnx.converters.layers import convolution, gemm, matrix_product
 from gq.formats.onnx.converters.movement import diagonal_offsets
 from gq.formats.onnx.converters.normalization import inverse_rms
-from gq.formats.onnx.node import MICROSOFT, Node, converts, scalar, supported
+from gq.formats.onnx.converters.quantized import integer_matmul_to_float
+from gq.formats.onnx.node import MICROSOFT, Node, converts, padded, scalar, supported
 from gq.ir import Dim, Expr, dims
 
 _PLAIN_ACTIVATIONS = {"Relu": ops.Relu(), "Sigmoid": ops.Sigmoid(), "Tanh": ops.Tanh()}
@@ -127,6 +128,14 @@ def projected_attention(
     widths = node.get("qkv_hidden_sizes", (weight.shape[1] // 3,) * 3)
     projections = [matrix_product(x, part) for part in _thirds(weight, widths)]
     return _attend(node, projections, bias, mask, score_bias)
+
+
+@converts("QAttention", domain=MICROSOFT, note=_NO_CACHE)
+def quantized_attention(node: Node, *operands: Expr) -> Expr:
+    x, weight, bias, x_scale, w_scale, mask, x_zero, w_zero, past = padded(operands, 9)
+    supported(past is None and not node.get("do_rotary", 0), "a key cache or rotary embedding")
+    packed = integer_matmul_to_float(node, x, weight, x_scale, w_scale, x_zero, w_zero)
+    return _attend(node, _thirds(packed, [weight.shape[1] // 3] * 3), bias, mask, None)
 
 
 @converts("MultiHeadAttention", domain=MICROSOFT, note=f"{_NO_CACHE}, and not packed")

@@ -109,6 +109,7 @@ def _grid_taps(node: Node, normalised: Expr, length: Dim) -> list[tuple[Expr, Ex
     if padding == "reflection":
         offset = span - abs(ops.FloorMod()(offset, ops.Maximum()(span * 2, 1)) - span)
     centre = offset - margin if padding == "zeros" else clamp(offset - margin, 0, last)
+    sources: list[tuple[Expr, Expr]]
     if node.get("mode", "linear") == "nearest":
         sources = [(ops.RoundEven()(centre), scalar(1, centre))]
     else:

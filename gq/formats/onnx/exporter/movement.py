@@ -99,7 +99,7 @@ def top_k(out: Writer, op: ops.TopK, x: Expr) -> list[str]:
 def resize(out: Writer, op: ops.Resize, x: Expr) -> str:
     length = x.shape[op.axis]
     by_scale = op.scale and (not isinstance(length, int) or int(length * op.scale) == op.size)
-    target = [np.float32([op.scale])] if by_scale else ["", out.sizes([op.size])]
+    target = [np.array([op.scale], np.float32)] if by_scale else ["", out.sizes([op.size])]
     return out.add(
         "Resize",
         x,

@@ -6,6 +6,7 @@ weights carry each layer's whole ratio of scales.
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from gq.ir import Call, Constant, Expr, rewrite
 
 # Sums that lie on a coarser grid than this, in steps of the result, often land on a tie.
 _COARSE_GRID = 2.0**-18
-# An int32 bias may miss the true one by this many steps of the result, on average.
-_LARGEST_BIAS_ERROR = 2.0**-8
+# An int32 bias may miss the true one by this many steps of the result.
+_MEAN_BIAS_ERROR, _LARGEST_BIAS_ERROR = 2.0**-8, 2.0**-3
 _ONE = np.ones(())
 
 
@@ -55,7 +56,8 @@ def _integer_bias(layer: Expr, offset: np.ndarray) -> Expr | None:
                 return None
             steps = np.broadcast_to(offset.ravel() / scale.ravel(), layer.shape[1:2])  # type: ignore[arg-type]
             error = np.abs(np.rint(steps) - steps) * scale.ravel()
-            if np.abs(steps).max() < 2**30 and error.mean() <= _LARGEST_BIAS_ERROR:
+            is_close = error.mean() <= _MEAN_BIAS_ERROR and error.max() <= _LARGEST_BIAS_ERROR
+            if is_close and np.abs(steps).max() < 2**30:
                 bias = _dequantized(Constant(np.rint(steps).astype(np.int32)), scale.ravel())
                 return ops.along_axis(bias, 1, layer.type.rank)
     return None
@@ -82,7 +84,7 @@ def _real(x: Expr, scale: np.ndarray) -> tuple[Expr, np.ndarray]:
     scale = compact(np.asarray(scale))
     if not isinstance(x, Call) or not _is_integer_layer(x):
         return _dequantized(x, scale), np.zeros(())
-    op = dataclasses.replace(x.op, out_dtype="")  # type: ignore[call-arg]
+    op: Any = dataclasses.replace(x.op, out_dtype="")  # type: ignore[call-arg]
     data, weight, *fill = x.args
     has_weights = isinstance(weight, Constant) and not isinstance(op, ops.BatchMatmul)
     takes_scale = has_weights and _is_by_output(scale, x)
