@@ -32,7 +32,7 @@ def annotate(
 ) -> IRModule:
     """The model, simplified, with a `Point` on each tensor to quantize. It still runs in float."""
     config = resolve_config(config)
-    module = prepare(IRModule.from_expr(mod), params)
+    module = prepare(mod, params)
     body = strip_points(module.main.body)
     skipped = skipped_layers(body, config)
     if config.integer_sections:
@@ -163,11 +163,11 @@ def _trace_source(x: Expr) -> tuple[list[Call], Call | None]:
         if isinstance(x.op, ops.Dense | ops.Conv):
             return views, x
         variable = [arg for arg in x.args if not isinstance(arg, Constant)]
+        if len(variable) != 1:
+            break
         if x.op.kind is Kind.VIEW:
             views.append(x)
-        elif x.op.kind is not Kind.ELEMENTWISE or len(variable) != 1:
-            break
-        elif variable[0].shape != x.shape:
+        elif x.op.kind is not Kind.ELEMENTWISE or variable[0].shape != x.shape:
             break
         x = variable[0]
     return views, None

@@ -80,7 +80,9 @@ def lower(node: Call, config: QConfig) -> Expr | None:
 
 def _quantize(x: Expr, encode: Encode, config: QConfig) -> Expr:
     op = ops.Quantize(encode.dtype, encode.low, encode.high, True, config.ties_away)
-    factor = Literal(np.float32(1)) if (encode.factor == 1).all() else constant(encode.factor, "float32")
+    factor = (
+        Literal(np.float32(1)) if (encode.factor == 1).all() else constant(encode.factor, "float32")
+    )
     offset = encode.offset
     if offset.ndim or offset != np.rint(offset) or abs(offset) > 2**16:
         # One float addend is cheaper in a kernel than a zero point and two bounds a channel.

@@ -12,8 +12,9 @@ from gq.formats.datasets import Batch, Dataset
 from gq.ir import Call, Constant, Expr, Function, IRModule
 from gq.progress import Progress, silent
 from gq.quantization.config import QConfig, resolve_config
-from gq.quantization.grids import Statistics, data_grid, factor_grids, symmetric_grid
+from gq.quantization.grids import data_grid, factor_grids, symmetric_grid
 from gq.quantization.moments import Blocking, Moments
+from gq.quantization.observers import Statistics
 from gq.quantization.points import annotation_of, channel_axis, unmarked
 from gq.quantization.running import Runner
 from gq.quantization.table import Grid, ScaleTable
@@ -99,6 +100,7 @@ class _Stream:
 
     def __init__(self, function: Function, samples: Samples | None, progress: Progress) -> None:
         self._function, self._samples, self._progress = function, samples, progress
+        self.sample_count = len(samples.chosen) if samples else 0
         self.count, self.sizes = samples.survey() if samples else (0, {})
 
     def observe(self, probes: Sequence[_Probe], chunk: int) -> None:
@@ -144,7 +146,10 @@ def _minimise_error(
     probes: list[_Probe],
     config: QConfig,
 ) -> dict[str, Grid]:
-    seen = {key: Statistics(tensor, stream.count, config) for key, tensor in tensors.items()}
+    seen = {
+        key: Statistics(tensor, stream.sample_count, stream.count, config)
+        for key, tensor in tensors.items()
+    }
     own = [_Probe(t.source, t.point.axes, seen[key].update) for key, t in tensors.items()]
     stream.observe(own + probes, config.calibrate_chunk_by)
     grids = {

@@ -78,6 +78,10 @@ class QConfig:
         return self.placement == "sections"
 
     @property
+    def has_zero_points(self) -> bool:
+        return self.dtype_input == "uint8" and not self.integer_sections
+
+    @property
     def needs_data(self) -> bool:
         return self.calibrate_mode != "global_scale"
 

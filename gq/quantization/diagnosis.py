@@ -6,7 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from gq import ops
-from gq.ir import Call, Constant, Expr, IRModule, calls, evaluate, find_users, post_order, rewrite, trace
+from gq.ir import (
+    Call,
+    Constant,
+    Expr,
+    IRModule,
+    calls,
+    evaluate,
+    find_users,
+    post_order,
+    rewrite,
+    trace,
+)
 from gq.ir.evaluation import evaluate_node
 from gq.ir.sizes import match_sizes
 from gq.passes.inlining import inline_everything
@@ -14,7 +25,7 @@ from gq.quantization.arithmetic import lower
 from gq.quantization.config import QConfig
 from gq.quantization.layers import encode
 from gq.quantization.noise import Tally
-from gq.quantization.points import is_layer
+from gq.quantization.points import channel_axis, is_layer
 from gq.quantization.preparation import prepare
 from gq.quantization.record import LayerRecord
 
@@ -71,7 +82,10 @@ class _Probe:
         peaks = values[self.peaks] if self.peaks else 1
         self.total.add(values[layer], self._real(values[self.twin], peaks))
         grids = self.record.grids
-        encoded = [encode(Constant(values[x]), grid) for x, grid in zip(layer.args, grids, strict=False)]
+        encoded = [
+            encode(Constant(values[x]), grid, channel_axis(layer) - layer.type.rank + x.type.rank)
+            for x, grid in zip(layer.args, grids, strict=False)
+        ]
         operands = [_value(x.integers) for x in encoded]
         operands += map(evaluate, self.twin.args[len(grids) :])
         peaks = _value(encoded[0].peaks) if encoded[0].peaks else 1

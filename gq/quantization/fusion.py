@@ -99,7 +99,9 @@ def _averaged(node: Call, value: Sum | None) -> Sum | None:
             return Sum.single(total, term.scale / count, count * term.reach, value.offset)
         case ops.AvgPool(window, layout="") if set(varying[2:]) == {1}:
             spatial, reach = node.args[0].shape[2:], math.prod(window.size) * term.reach
-            if reach >= 2**31 or (any(window.padding) and not isinstance(dims.product(spatial), int)):
+            if reach >= 2**31 or (
+                any(window.padding) and not isinstance(dims.product(spatial), int)
+            ):
                 return None
             inside_only = ops.AvgPool(window, (0,) * len(window.padding))
             counts, inside = (evaluate(pool.counts(spatial)) for pool in (node.op, inside_only))
@@ -139,7 +141,9 @@ def _in_section(node: Call, values: list[Sum | None], config: QConfig) -> Sum | 
     keeps_scale = isinstance(op, ops.Relu | ops.StopFusion) or op.kind is Kind.VIEW
     averages = isinstance(op, ops.Mean | ops.AvgPool)
     is_max_pool = isinstance(op, ops.Pool) and op.reducer == "max"
-    if not (keeps_scale or averages or is_max_pool or isinstance(op, ops.Multiply | ops.Concatenate)):
+    if not (
+        keeps_scale or averages or is_max_pool or isinstance(op, ops.Multiply | ops.Concatenate)
+    ):
         return None
     unit = common_unit(known) if isinstance(op, ops.Concatenate) else None
     terms = [term for value in known if (term := as_one_term(value, config, unit))]

@@ -53,7 +53,11 @@ def absorb_constants(node: Call) -> Expr | None:
         case _:
             return None
     factor = encode.factor * scale
-    if x.type != node.args[0].type or not factor.all() or not _is_moderate(factor, 1 / factor, addend):
+    if (
+        x.type != node.args[0].type
+        or not factor.all()
+        or not _is_moderate(factor, 1 / factor, addend)
+    ):
         return None
     return encode.moved(factor, encode.offset + addend * encode.factor)(x)
 
@@ -108,7 +112,9 @@ def _into_parts(
     if factor.shape[axis] == 1:
         return joined.with_args([encode.moved(factor, offset)(part) for part in joined.args])
     ends = np.cumsum([dims.resolve(part.shape[axis], {}) for part in joined.args])[:-1]
-    pieces = zip(joined.args, np.split(factor, ends, axis), np.split(offset, ends, axis), strict=True)
+    pieces = zip(
+        joined.args, np.split(factor, ends, axis), np.split(offset, ends, axis), strict=True
+    )
     return joined.with_args([encode.moved(f, o)(part) for part, f, o in pieces if f.size])
 
 

@@ -9,7 +9,7 @@ from gq import ops
 from gq.errors import QuantizationError
 from gq.ir import Call, Constant, Expr, dims
 from gq.quantization.config import QConfig
-from gq.quantization.points import channel_axis, unmarked
+from gq.quantization.points import channel_axis, is_pointwise, unmarked
 from gq.quantization.preparation import LONGEST_SUM
 from gq.quantization.scaled import Encode, Sum, compact, constant
 from gq.quantization.table import Grid, Weights
@@ -49,19 +49,20 @@ class Readout:
         return Sum.single(rows, self.scale, reach, self.offset).node()
 
 
-def encode(x: Expr, grid: Grid, has_other_readers: bool = True) -> Encoded:
+def encode(x: Expr, grid: Grid, row_axis: int, has_other_readers: bool = True) -> Encoded:
     factor, zero_point = compact(1 / grid.scale.astype(np.float64)), compact(grid.zero_point)
     if grid.row_origin is None:
         return Encoded(Encode(factor, zero_point, grid.dtype, grid.low, grid.high)(x), grid)
     if isinstance(x, Call) and isinstance(x.op, ops.LayerNorm) and not has_other_readers:
         operand, gamma, beta = x.args
-        steps = x.op(operand, _affine(gamma, factor, np.zeros(())), _affine(beta, factor, zero_point))
+        steps = x.op(
+            operand, _affine(gamma, factor, np.zeros(())), _affine(beta, factor, zero_point)
+        )
     else:
         steps = _affine(x, factor, zero_point)
-    last = (x.type.rank - 1,)
-    peaks: Expr = ops.Reduce("max", last)(steps)
+    peaks: Expr = ops.Reduce("max", (row_axis,))(steps)
     if grid.row_origin != grid.low:
-        peaks = ops.Maximum()(peaks, -ops.Reduce("min", last)(steps))
+        peaks = ops.Maximum()(peaks, -ops.Reduce("min", (row_axis,))(steps))
     peaks = ops.Maximum()(peaks, _SMALLEST_PEAK)
     quantize = ops.Quantize(grid.dtype, grid.low, grid.high, reciprocal=True)
     integers = quantize(steps, _row_steps(grid) / peaks, constant(grid.row_origin, "int32"))
@@ -73,8 +74,8 @@ def weighted_layer(
 ) -> tuple[Expr, Readout]:
     """A convolution or dense layer, whose weights hold the scales and zero points of its data."""
     grid, axis = data.grid, channel_axis(layer)
-    if grid.is_per_row and isinstance(layer.op, ops.Conv):
-        raise QuantizationError(f"convolution {layer.name!r} cannot take scales per row")
+    if grid.is_per_row and not is_pointwise(layer):
+        raise QuantizationError(f"{layer.name!r} has a window, so it cannot take scales per row")
     channels = dims.resolve(layer.args[1].shape[1], {}) * getattr(layer.op, "groups", 1)
     zero_points = np.broadcast_to(grid.zero_point.ravel(), channels)
     operands = [data.integers, Constant(weights.integers, unmarked(layer.args[1]).name)]
@@ -85,7 +86,9 @@ def weighted_layer(
         operands.append(constant(fill, grid.dtype))
     sizes = np.abs(weights.integers.reshape(len(weights.integers), -1))
     reach = int(sizes.sum(1, dtype=np.int64).max()) * grid.reach
-    offset = weights.correction - weights.steps * sum_per_output(layer, weights.integers, zero_points)
+    offset = weights.correction - weights.steps * sum_per_output(
+        layer, weights.integers, zero_points
+    )
     origin = sum_per_output(layer, weights.integers, np.full(channels, grid.row_origin or 0))
     shape = (-1,) + (1,) * (layer.type.rank - 1 - axis)
     parts = weights.steps / _row_steps(grid), offset, origin

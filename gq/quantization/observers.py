@@ -7,19 +7,48 @@ import math
 
 import numpy as np
 
+from gq.ir import Var
+from gq.quantization.config import QConfig
+from gq.quantization.tensors import Tensor
+
 # How many of the most extreme samples of each channel describe its tail.
 TAIL = 8
 _LEAST_OBSERVATIONS = 64
 _SAMPLED_ROWS = 512
 
 
+class Statistics:
+    """Everything that is observed of one tensor."""
+
+    def __init__(self, tensor: Tensor, samples: int, batches: int, config: QConfig) -> None:
+        shape = tensor.scale_shape if config.channel_scales else ()
+        self.shape, self.channels = shape, int(np.prod(shape))
+        self.extremes = Extremes(samples, batches, tensor.bounds[0] == 0)
+        self.sample = RowSample(batches)
+        is_image = isinstance(tensor.origin, Var) and self.channels <= 4
+        self.levels = Levels() if is_image else None
+
+    def update(self, values: np.ndarray) -> None:
+        """Take in one sample, whose channel axes come last."""
+        rows = values.reshape(-1, self.channels)
+        for observer in (self.extremes, self.sample, self.levels):
+            if observer:
+                observer.update(rows)
+
+    @property
+    def is_finite(self) -> bool:
+        """False too for values so large that they are masks, or for a tensor that was never seen."""
+        return bool(self.extremes.count and (np.abs(self.extremes.peaks()) < 1e15).all())
+
+
 class Extremes:
     """For each channel, the highest few maxima and the lowest few minima of whole samples."""
 
-    def __init__(self, samples: int, is_non_negative: bool) -> None:
+    def __init__(self, samples: int, batches: int, is_non_negative: bool) -> None:
+        self.samples = samples
         self.count = 0  # of observations: samples or, if there are few, parts of them
         self.rows = 0
-        self._parts = math.ceil(_LEAST_OBSERVATIONS / samples) if samples < 2 * TAIL else 1
+        self._parts = math.ceil((samples if samples >= 2 * TAIL else _LEAST_OBSERVATIONS) / batches)
         self._is_non_negative = is_non_negative
         self._peaks: list[np.ndarray] = []
 

@@ -19,7 +19,7 @@ from gq.quantization.points import is_marked
 from gq.quantization.realization import realize
 from gq.quantization.table import ScaleTable
 
-log = logging.getLogger("gq")
+log = logging.getLogger("gq.quantization")
 
 # An 8-bit model under the first figure has collapsed, and is mended up to the second.
 COLLAPSED_DB, MENDED_DB = 12.0, 20.0
@@ -75,7 +75,9 @@ def _quantize_and_check(
     fitted = set(everything) - checked if holds_out else everything
     table = fit_table(annotated, Samples(data, fitted), config, progress)
     progress("Checking against float", 0, None)
-    table, sqnr = _check(Checker(annotated, Samples(data, checked), config), table, config, progress)
+    table, sqnr = _check(
+        Checker(annotated, Samples(data, checked), config), table, config, progress
+    )
     result = realize(annotated, table, config)
     found = {"sqnr_db": sqnr, "checked_samples": count, "held_out": holds_out}
     return result.with_attrs(quantization={**result.attrs["quantization"], **found})

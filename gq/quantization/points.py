@@ -69,6 +69,14 @@ def channel_axis(layer: Call) -> int:
     return 1 if isinstance(layer.op, ops.Conv) else layer.type.rank - 1
 
 
+def is_pointwise(layer: Call) -> bool:
+    """True if each of the layer's sums runs over one whole row of its data's channels."""
+    op = layer.op
+    if not isinstance(op, ops.Conv):
+        return True
+    return {*layer.args[1].shape[2:], *op.strides, op.groups} == {1} and not any(op.padding)
+
+
 class Names:
     """Hands out names that are like the ones asked for, and distinct."""
 

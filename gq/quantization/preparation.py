@@ -8,7 +8,7 @@ import numpy as np
 
 from gq import ops
 from gq.errors import ConfigError
-from gq.ir import Call, Constant, Expr, IRModule, Kind, Var, calls, rebuild, rewrite
+from gq.ir import Call, Constant, Expr, Function, IRModule, Kind, Var, calls, rebuild, rewrite
 from gq.passes import pipelines
 from gq.passes.algebra import merge_views
 from gq.passes.folding import fold_call
@@ -19,10 +19,14 @@ from gq.quantization.points import Names, display_name, is_layer
 LONGEST_SUM = (2**31 - 1) // (255 * 127)
 
 
-def prepare(module: IRModule, params: Mapping[str, Any] | None = None) -> IRModule:
+def prepare(
+    module: IRModule | Function | Expr, params: Mapping[str, Any] | None = None
+) -> IRModule:
     """The same model with batch norms folded, and each layer in float32 under a name of its own."""
-    module = pipelines.simplify(module, params)
-    body = rewrite(module.main.body, _in_float32, _as_matrix_product, _transpose_first, merge_views, fold_call)
+    module = pipelines.simplify(IRModule.from_expr(module), params)
+    body = rewrite(
+        module.main.body, _in_float32, _as_matrix_product, _transpose_first, merge_views, fold_call
+    )
     return module.with_main(module.main.with_body(_name_layers(body)))
 
 

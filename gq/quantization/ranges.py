@@ -1,36 +1,92 @@
 """From a tensor's extremes to the range that minimises its expected error."""
 
+import itertools
+import math
+from dataclasses import dataclass
+
 import numpy as np
 
 from gq.quantization.observers import Extremes
 
-# A clipped peak spoils its neighbours too, and its error does not average out as rounding does.
-_HARM_OF_CLIPPING = 10
-# How far past the whole tensor's extremes the range of one channel may reach.
-_HEADROOM = 1.15
+# The error of a clipped peak does not average out in later layers, as that of rounding does.
+_HARM_OF_CLIPPING = 3
+# About how many values near a peak are clipped with it, for the first guess at a range.
+_CLIPPED_TOGETHER = 10
+# The tail models on trial: how much heavier than exponential, how far a channel is taken to be
+# like the average one, and how far past the whole tensor's extremes it may reach.
+_STRETCHES = (1, 1.4, 2, 2.8, 4)
+_LIKENESSES = (0.5, 1, 1.5)
+_HEADROOMS = (0.15, 0.5, 1.5)
+# Fewer samples than this say too little about single channels.
+_ENOUGH_SAMPLES = 16
 _SHRINKS = np.geomspace(1, 0.1, 16)
 
 
-def expected_range(
-    extremes: Extremes, peaks: np.ndarray, steps: int, bounds: tuple[float, float]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each channel's lowest and highest value, for a grid of `steps` steps.
+@dataclass(frozen=True)
+class Range:
+    """The ends of each channel's range, and the squared error that clipping to them will add."""
 
-    Past its last few `peaks`, a channel's per-sample extremes are taken to fall off exponentially.
-    The range ends where a wider one would add more rounding error than it saves clipping error.
+    low: np.ndarray
+    high: np.ndarray
+    clipping: float = 0
+
+    @property
+    def width(self) -> np.ndarray:
+        return self.high - self.low
+
+    @property
+    def reach(self) -> np.ndarray:
+        return np.maximum(-self.low, self.high)
+
+
+def expected_range(
+    extremes: Extremes,
+    steps: int,
+    bounds: tuple[float, float],
+    gains: np.ndarray,
+    activity: np.ndarray,
+) -> Range:
+    """The range with the least error on unseen samples, for a grid of `steps` steps.
+
+    A channel's error counts `gains` times, and only its share `activity` of values is rounded.
+    Each tail model is fitted without a channel's most extreme sample, and scored on that sample.
     """
-    peaks = peaks.astype(np.float64)
-    count = len(peaks) - 1
-    edge = peaks[-1]
-    decay = (peaks[:-1] - edge).sum(0) / max(count, 1)
+    peaks = extremes.peaks().astype(np.float64)
     width = np.maximum(peaks[0].sum(0), 1e-30)
-    odds = 12 * steps**2 * _HARM_OF_CLIPPING * count * decay / (extremes.rows * width)
-    ends = edge + decay * np.log(np.maximum(odds, 1))
-    widest = peaks[0].max(-1, keepdims=True)
-    ends = np.minimum(ends, widest + (_HEADROOM - 1) * np.abs(widest))
+    # A peak has neighbours that are nearly as high, and more of them in a larger sample.
+    cost = _HARM_OF_CLIPPING * math.sqrt(extremes.rows / extremes.count) / extremes.rows
+    doubt = max(1 - extremes.samples / _ENOUGH_SAMPLES, 0) ** 2
+    ends, clipping = [], 0.0
+    for side, limit in enumerate((-bounds[0], bounds[1])):
+        tail = peaks[:, side]
+        odds = 12 * steps**2 * _CLIPPED_TOGETHER / (extremes.rows * width)
+        trials = np.minimum(_tail_ends(tail[min(len(tail) - 1, 1) :], odds, gains), limit)
+        clipped = np.square(np.maximum(tail[0] - trials, 0)) @ gains * cost
+        rounded = np.square(trials + peaks[0, 1 - side]) @ (gains * activity) / (12 * steps**2)
+        best = np.argmin(clipped + rounded)
+        end = _tail_ends(tail, odds, gains)[best]
+        ends.append(np.minimum(end + doubt * (end.max() - end), limit))
+        clipping += clipped[best]
+    return Range(-ends[0], np.maximum(ends[1], -ends[0]), clipping)
+
+
+def _tail_ends(tail: np.ndarray, odds: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    """`[model, channel]`: where more range would add more rounding than it saves clipping.
+
+    `tail` holds each channel's highest per-sample peaks, which are taken to fall off exponentially.
+    """
+    edge, count, widest = tail[-1], len(tail) - 1, tail[0].max()
+    decay = (tail[:-1] - edge).sum(0) / max(count, 1)
+    sizes = np.sqrt(gains)
+    average = (decay * sizes).mean() / sizes
     # Data that has kept one sign is taken to keep it.
-    ends = np.where(widest <= 0, np.minimum(ends, 0), ends)
-    return np.clip(-ends[0], *bounds), np.clip(ends[1], *bounds)
+    caps = [widest * (1 + room) if widest > 0 else widest * max(1 - room, 0) for room in _HEADROOMS]
+    ends = []
+    for likeness, stretch in itertools.product(_LIKENESSES, _STRETCHES):
+        blended = np.maximum(decay, likeness * average)
+        end = edge + stretch * blended * np.log(np.clip(count * blended * odds, math.e, 1e6))
+        ends += [np.minimum(end, cap) for cap in caps]
+    return np.array(ends)
 
 
 def shrink_range(
@@ -45,7 +101,8 @@ def shrink_range(
     def error(share: float) -> float:
         start, end = shrunk(share)
         step = np.maximum(end - start, 1e-30) / steps
-        return np.square(np.rint((np.clip(rows, start, end) - start) / step) * step + start - rows).sum()
+        rounded = np.rint((np.clip(rows, start, end) - start) / step) * step + start
+        return np.square(rounded - rows).sum()
 
     return shrunk(min(_SHRINKS, key=error))
 

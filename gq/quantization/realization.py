@@ -26,7 +26,9 @@ def realize(mod: IRModule, table: ScaleTable, config: QConfig | None = None) -> 
     float_layers = {**annotation_of(mod)["float_layers"], **table.float_layers}
     layers = [node.name for node in post_order(mod.main.body) if is_layer(node)]
     for name in float_layers.keys() - layers:
-        raise QuantizationError(f"float_layers: there is no layer {name!r}{suggestion(name, layers)}")
+        raise QuantizationError(
+            f"float_layers: there is no layer {name!r}{suggestion(name, layers)}"
+        )
     body, records = realize_body(mod.main.body, table, config)
     main = mod.main.with_body(simulate(body) if config.do_simulation else body)
     attrs = {key: value for key, value in mod.attrs.items() if key != "annotation"}
@@ -65,7 +67,11 @@ class _Realizer:
             return node.with_args(args)
         if is_marked(node) and node.name not in self.table.float_layers:
             return self._layer(node)
-        if isinstance(node.op, ops.Approximable) and self.config.fast_math and node not in self.exact:
+        if (
+            isinstance(node.op, ops.Approximable)
+            and self.config.fast_math
+            and node not in self.exact
+        ):
             return Call(dataclasses.replace(node.op, fast=True), args, node.name)
         return node.with_args(args)
 
@@ -84,7 +90,9 @@ class _Realizer:
     def _point(self, node: Expr, point: Point, x: Expr) -> Expr:
         if (point.key, x) not in self.shared:
             has_other_readers = not all(map(self._is_active, self.users[node.args[0]]))
-            self.shared[point.key, x] = encode(x, self._grid(point, x), has_other_readers)
+            row_axis = point.axes[0] if point.role == "data" and point.axes else x.type.rank - 1
+            grid = self._grid(point, x)
+            self.shared[point.key, x] = encode(x, grid, row_axis, has_other_readers)
         encoded = self.encoded[node] = self.shared[point.key, x]
         return x if encoded.grid.is_per_row else encoded.real_value()
 

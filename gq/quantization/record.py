@@ -24,7 +24,9 @@ class LayerRecord:
 
     def to_json(self) -> dict[str, Any]:
         data = self.grids[0]
-        weight_scale = self.weights.steps / data.scale.max() if self.weights else self.grids[1].scale
+        weight_scale = (
+            self.weights.steps / data.scale.max() if self.weights else self.grids[1].scale
+        )
         return {
             "input_scale": None if data.is_per_row else _extremes(data.scale),
             "input_range": None if data.is_per_row else _extremes(*data.span),

@@ -94,13 +94,18 @@ class _Sections:
     def _mark_layer(self, layer: Call, args: list[_Value]) -> _Value:
         name = layer.name
         if self.stopped:
-            self.skipped.setdefault(name, "it follows a global pool, and stop_at_global_pool is set")
+            self.skipped.setdefault(
+                name, "it follows a global pool, and stop_at_global_pool is set"
+            )
         if name in self.skipped:
             return _Value(layer.with_args([arg.expr for arg in args]))
         if isinstance(layer.op, ops.BatchMatmul):
             marked = [self._operand(arg, "factor", name) for arg in args]
         else:
-            marked = [self._operand(args[0], "data", name), Point(name, "weight", name)(args[1].expr)]
+            marked = [
+                self._operand(args[0], "data", name),
+                Point(name, "weight", name)(args[1].expr),
+            ]
         return _Value(layer.with_args(marked), is_integer=True)
 
     def _operand(self, value: _Value, role: str, layer: str) -> Expr:

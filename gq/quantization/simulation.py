@@ -25,7 +25,9 @@ def simulate(body: Expr) -> Expr:
         twin = None
         if isinstance(node, Call):
             reads_twin = any(old.checked_type != arg.checked_type for old, arg in pairs)
-            twin = _on_floats(node, args) if reads_twin or isinstance(node.op, ops.Quantize) else None
+            twin = (
+                _on_floats(node, args) if reads_twin or isinstance(node.op, ops.Quantize) else None
+            )
         if isinstance(twin, Call):
             twin = twin.named(twin.name or node.name)
         new[node] = twin or node.with_args([_as_before(old, arg) for old, arg in pairs])

@@ -124,7 +124,13 @@ class ScaleTable:
             return cls(tensors, dict(saved["float_layers"]), weights, dict(saved["sizes"]))
         except KeyError as error:
             raise FormatError(f"{path} is not a table of scales: it lacks {error}") from None
-        except (OSError, ValueError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+        except (
+            OSError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            safetensors.SafetensorError,
+        ) as error:
             raise FormatError(f"cannot read the table of scales {path}: {error}") from None
 
 

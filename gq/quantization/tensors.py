@@ -7,7 +7,7 @@ import numpy as np
 
 from gq import ops
 from gq.ir import Call, Constant, Expr, Kind, dims, post_order
-from gq.quantization.points import Point, is_marked, point_of, unmarked
+from gq.quantization.points import Point, is_marked, is_pointwise, point_of, unmarked
 
 _LONGEST_WALK = 16
 
@@ -28,6 +28,11 @@ class Tensor:
     @property
     def is_padded(self) -> bool:
         return any(any(getattr(layer.op, "padding", ())) for layer in self.readers)
+
+    @property
+    def takes_row_scales(self) -> bool:
+        """True if each result of each reader is made from one row, and nothing else reads it."""
+        return len(self.owners) == len(self.readers) > 0 and all(map(is_pointwise, self.readers))
 
     @property
     def scale_shape(self) -> tuple[int, ...]:

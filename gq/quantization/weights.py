@@ -148,8 +148,10 @@ def _feedback(moments: Moments, relative: np.ndarray) -> tuple[np.ndarray, np.nd
     covariance /= scales[:, None, :]
     variances = np.einsum("bii->bi", covariance)
     # Correlations from few patches are mostly chance, so they are shrunk toward zero.
-    floor = 1e-3 * np.abs(variances).mean(1, keepdims=True) + 1e-30
-    variances[...] = np.abs(variances) * (1.01 + length / moments.count) + floor
+    # The floor keeps errors from being piled on inputs that merely happened to be quiet.
+    scarcity, sizes = length / moments.count, np.abs(variances)
+    floor = (0.03 + 0.3 * scarcity) * sizes.mean(1, keepdims=True) + 1e-30
+    variances[...] = sizes * (1 + scarcity) + floor
     ascending = np.argsort(variances, kind="stable")
     each_block = np.arange(len(ascending))[:, None]
     covariance = covariance[each_block, ascending].mT[each_block, ascending]
