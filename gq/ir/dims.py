@@ -146,7 +146,22 @@ def may_equal(a: Dim, b: Dim) -> bool:
 
 def _at_most(a: Dim, b: Dim) -> bool:
     """True if `a <= b` surely holds, as it does for `min(n, 512)` and `n`."""
-    return never_negative(b - a) or b in _operands("min", a) or a in _operands("max", b)
+    return _bounded_below(b - a) or b in _operands("min", a) or a in _operands("max", b)
+
+
+def _bounded_below(size: Dim, depth: int = 2) -> bool:
+    """`never_negative`, given also that `k * (n // k)` lies between `n - k + 1` and `n`.
+
+    Without this, the size of an image would triple in length at each layer with "same" padding.
+    """
+    for atoms, factor in _terms(size) if depth else ():
+        match atoms:
+            case (Unsolved("floordiv", top, int(k)) as quotient,) if k > 0:
+                worst = top - (k - 1) if factor > 0 else top
+                times_k = (size - _atom(quotient) * factor) * k + worst * factor
+                if _bounded_below(times_k + (k - 1), depth - 1):
+                    return True
+    return never_negative(size)
 
 
 def _operands(function: str, size: Dim) -> tuple[Dim, ...]:

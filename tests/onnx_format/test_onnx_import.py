@@ -83,6 +83,14 @@ def test_padding_computed_in_float_from_a_size_stays_symbolic():
     assert_matches_onnxruntime(model, *({"x": floats(width)} for width in (3, 4, 5)))
 
 
+def test_same_padding_keeps_sizes_simple():
+    text = """g (float[1, 1, W] x) => (float[] y) {
+        y = Conv<auto_pad="SAME_UPPER", strides=[2]>(x, w)
+    }"""
+    (output,) = import_model(parse(text, w=(1, 1, 3))).main.outputs
+    assert str(output.shape[2]) == "floordiv(W + 1, 2)"
+
+
 def test_unnamed_dimensions_are_independent():
     model = parse("g (float[?, ?] a, float[?, ?] b) => (float[?, ?] y) { y = MatMul(a, b) }")
     assert_matches_onnxruntime(model, {"a": floats(2, 3), "b": floats(3, 5)})
