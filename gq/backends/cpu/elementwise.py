@@ -4,7 +4,15 @@ import math
 from collections.abc import Sequence
 
 from gq.backends.cpu.heap import ceil_div, round_up
-from gq.backends.cpu.jobs import HEADER, Access, Blocks, Elementwise
+from gq.backends.cpu.jobs import (
+    BYTE_TABLE,
+    GROUP_COLUMNS,
+    GROUP_ROWS,
+    HEADER,
+    Access,
+    Blocks,
+    Elementwise,
+)
 from gq.backends.cpu.site import Planned, Site
 from gq.runtime.program import MapStep, RowStep, Step
 from gq.runtime.views import View
@@ -25,7 +33,8 @@ def _access(view: View) -> Access:
 def _spec(step: Step, views: Sequence[View]) -> Elementwise:
     accesses = tuple(map(_access, views))
     count = len(step.inputs)
-    return Elementwise(step.formula, accesses[:count], accesses[count:], len(step.tables))
+    tables = tuple(table.size == BYTE_TABLE and table.buffer.itemsize == 1 for table in step.tables)
+    return Elementwise(step.formula, accesses[:count], accesses[count:], tables)
 
 
 def _operand_table(site: Site, step: Step, views: Sequence[View]) -> int:
@@ -114,7 +123,11 @@ def plan_rows(site: Site, step: RowStep) -> Planned:
         return _in_blocks(site, step, swapped, "rows_across", kernel, whole_axis=-2)
     kernel = site.kernel("rows.along", _spec(step, views))
     planned = _in_blocks(site, step, views, "rows", kernel, whole_axis=-1)
-    return planned._replace(scratch_bytes=HEADER + 8 * step.shape[-1])
+    # A row keeps at most one value for each column and one for each instruction.
+    length = step.shape[-1]
+    row_bytes = 8 * (round_up(length, 32) + round_up(len(step.formula.instructions), 8))
+    group = GROUP_ROWS if length <= GROUP_COLUMNS else 1
+    return planned._replace(scratch_bytes=HEADER + group * row_bytes)
 
 
 def _in_blocks(

@@ -47,6 +47,7 @@ class Isa:
     tile_vectors: int
     short_product: Product
     byte_product: Product | None
+    has_spare_adders: bool = False  # two pipes stay idle while the others multiply
 
     @property
     def lanes(self) -> int:
@@ -63,11 +64,13 @@ class Isa:
 
 _AVX2 = ("avx2", "fma", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_ZEN = (*_AVX512, "avx512vnni", "sse4a")  # only AMD has SSE4a
 
 # The fastest comes first.
 ISAS = {
     isa.name: isa
     for isa in (
+        Isa("avx512vnni-zen", "x86_64", _ZEN, 64, 6, 4, VPDPWSSD, VPDPBUSD, has_spare_adders=True),
         Isa("avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), 64, 6, 4, VPDPWSSD, VPDPBUSD),
         Isa("avx512", "x86_64", _AVX512, 64, 5, 4, PMADDWD, PMADDUBSW),
         Isa("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 32, 6, 2, VPDPWSSD, VPDPBUSD),

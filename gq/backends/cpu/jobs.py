@@ -13,6 +13,8 @@ SLACK = 256  # kernels may read this many bytes past any array, and write as far
 HEADER = 64  # scratch starts with the number of the block that is staged in it
 STRIP = 64  # the most columns of sums that wait for the formula at one time
 STRIP_PITCH = STRIP * 4
+GROUP_ROWS, GROUP_COLUMNS = 4, 1024  # rows up to this long are folded so many at a time
+BYTE_TABLE = 256
 
 
 class Access(Enum):
@@ -38,7 +40,7 @@ class Elementwise(NamedTuple):
     formula: Formula
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
-    tables: int
+    tables: tuple[bool, ...]  # whether each has exactly `BYTE_TABLE` bytes for entries
 
 
 class Task(NamedTuple):
@@ -211,6 +213,8 @@ class Winograd(NamedTuple):
     columns: int
     strip: int  # columns
     shares: int
+    filter_excess: int  # for paired steps, the negated sums of `b0 b1`, by panel and position
+    input_excess: int  # the kernel that sums their `a0 a1`, or 0 if steps are not paired
     transform_input: int
     multiply: int
     transform_output: int
@@ -223,6 +227,7 @@ class Winograd(NamedTuple):
     filters: int
     products: int
     sums: int
+    excess: int
 
 
 TILE = 4  # the side of a Winograd tile, in output pixels

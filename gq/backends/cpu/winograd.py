@@ -1,7 +1,6 @@
 """Planning 3x3 convolutions by Winograd's method, where that is provably exact and faster."""
 
 import math
-import os
 
 import numpy as np
 
@@ -14,13 +13,15 @@ from gq.backends.cpu.site import Planned, Site
 from gq.runtime.program import ConvStep
 
 EXACT_BELOW = 2**25
+_FILTER_TRANSFORM = ((1, 0, 0), (1, 1, 1), (1, -1, 1), (1, 2, 4), (1, -2, 4), (0, 0, 1))
 
-_INPUT_BYTES = int(os.environ.get("WI", 480)) << 10  # of transformed inputs in a block
-_MOST_TILES = int(os.environ.get("WT", 56))
+_INPUT_BYTES = 480 << 10  # of transformed inputs in a block
+_MOST_TILES = 56
+_STRIP = 32  # columns
 _LEAST_TILES = 16  # with fewer, transforming the filters takes much of the time
 
 # In multiplies of a vector, as measured.
-_FILTER_COST = 80  # a register of filters
+_FILTER_COST = 120  # a register of filters
 _INPUT_COST = 200  # a register of a tile's inputs
 _OUTPUT_COST = 200  # a register of a tile's outputs
 
@@ -64,6 +65,7 @@ def _cost(site: Site, step: ConvStep) -> float:
     rows = tiles * round_up(block, _height(isa, block)) / block
     registers = ceil_div(channels, 2) * vectors
     products = registers * rows * POINTS**2 * isa.short_product.cost
+    products *= 0.78 if _is_paired(isa, step) else 1
     transforms = tiles * (ceil_div(channels, 2 * isa.lanes) * _INPUT_COST + vectors * _OUTPUT_COST)
     return products + transforms + registers * images.block_count(source) * _FILTER_COST
 
@@ -111,6 +113,36 @@ def _pack(heap: Heap, isa: Isa, filters: np.ndarray) -> np.ndarray:
     return packed
 
 
+def _is_paired(isa: Isa, step: ConvStep) -> bool:
+    """Pairing steps trades a multiply for two adds. The sums fit int16: 17340 + 6272 at most."""
+    return isa.has_spare_adders and step.image.shape[-1] % (2 * CHUNK_STEPS) == 0
+
+
+def _filter_excess(isa: Isa, filters: np.ndarray) -> np.ndarray:
+    """It is bilinear in the taps, so no filter has to be transformed."""
+    count, channels = filters.shape[:2]
+    filters = np.pad(filters, [(0, -count % (PANEL_VECTORS * isa.lanes)), (0, 0), (0, 0), (0, 0)])
+    paired = filters.reshape(
+        -1, PANEL_VECTORS, isa.lanes, channels // (2 * CHUNK_STEPS), 2, CHUNK_STEPS, 9
+    )[:, 0]
+    early, late = (
+        paired[:, :, :, n].reshape(len(paired), isa.lanes, -1, 9).astype(float) for n in (0, 1)
+    )
+    transform = np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM)
+    excess = ((transform @ (early.mT @ late)) * transform).sum(axis=-1)
+    return (-excess.mT).astype(np.int64).astype(np.int32)
+
+
+def _pairing(site: Site, step: ConvStep) -> tuple[int, int]:
+    if not _is_paired(site.isa, step):
+        return 0, 0
+    excess = site.weights.once(
+        (step.weights, "winograd excess"),
+        lambda: site.weights.heap.put(_filter_excess(site.isa, step.filters)),
+    )
+    return excess, site.kernel("winograd.input_excess")
+
+
 def plan_winograd(site: Site, step: ConvStep) -> Planned:
     isa, dtype, columns = site.isa, step.image.dtype, step.shape[-1]
     packed = site.weights.once(
@@ -120,7 +152,7 @@ def plan_winograd(site: Site, step: ConvStep) -> Planned:
     source = source._replace(fill=images.fill_row(site, step.fill, dtype, source.channels, 1))
     blocks, height = images.block_count(source), _height(isa, _block_tiles(source))
     tiles, steps = round_up(_block_tiles(source), height), packed.shape[1]
-    strip = int(os.environ.get("WS", 32))
+    strip = _STRIP
     # An odd number of lines keeps the 36 positions out of each other's cache sets.
     input_pitch = tiles * round_up(steps, CHUNK_STEPS) * WORD | LINE
     product_pitch = tiles * strip * WORD | LINE
@@ -130,9 +162,12 @@ def plan_winograd(site: Site, step: ConvStep) -> Planned:
         POINTS * CHUNK_STEPS * PANEL_VECTORS * isa.vector_bytes,
         POINTS**2 * product_pitch,
         TILE * source.block_width * strip * WORD,
+        POINTS**2 * tiles * WORD,
     ]
     *places, scratch = np.cumsum(sizes).tolist()
-    multipliers = {n: site.kernel("winograd.multiply", n) for n in _heights(isa)}
+    multipliers = {
+        n: site.kernel("winograd.multiply", n, _is_paired(isa, step)) for n in _heights(isa)
+    }
     shares = min(ceil_div(site.items_for(_cost(site, step) / 2), blocks), ceil_div(columns, strip))
     job = Winograd(
         site.heap.records(source),
@@ -142,6 +177,7 @@ def plan_winograd(site: Site, step: ConvStep) -> Planned:
         columns,
         strip,
         shares,
+        *_pairing(site, step),
         site.kernel("winograd.transform_input", dtype),
         multipliers[height],
         site.kernel("winograd.transform_output"),

@@ -132,7 +132,10 @@ class Code:
 
     def read(self, table: Int, index: Int | Any, kind: Type = I64) -> Int:
         """An entry of an array of integers."""
-        return Int(self.ir, self.ir.sext(self.load(kind, table, index * size_of(kind)), I64))
+        return self.extend(self.load(kind, table, index * size_of(kind)))
+
+    def extend(self, scalar: Value) -> Int:
+        return Int(self.ir, self.ir.sext(scalar, I64))
 
     def record(self, layout: Any, address: Int) -> Any:
         """The fields of one of the records of `jobs`."""

@@ -1,7 +1,7 @@
 """Depthwise convolutions, of a few rows of pixels and one run of channels.
 
-Vertical neighbours make a word, so that one inner step takes in several taps. Weights are, for each
-run of `tile_vectors` registers, the initial sums and then the words of each band of rows and column.
+Vertical neighbours make a word, so that one inner step takes in several taps. For each run of
+`tile_vectors` registers, weights are the initial sums, then the words of each band and column.
 """
 
 import itertools
@@ -120,14 +120,14 @@ def any_window(isa: Isa, product: Product, dtype: str) -> Callable[..., None]:
 def sliding(
     isa: Isa, product: Product, dtype: str, size: tuple[int, int], stride: int, vectors: int
 ) -> Callable[..., None]:
-    """For a small window without gaps. Its words stay in registers as it slides along a row.
+    """For a small window without gaps. Each column is read once, into all the sums that need it.
 
     It does `vectors` registers of channels.
     """
     register, width, itemsize = vector(I32, isa.lanes), isa.vector_bytes, size_of(element(dtype))
     (height, taps), depth = size, product.depth
     bands, pitch = -(-height // depth), isa.tile_vectors * width
-    kept = max(taps - stride, 0)
+    kept, in_flight = max(taps - stride, 0), -(-taps // stride)
 
     def body(
         code: Code,
@@ -156,27 +156,31 @@ def sliding(
             groups = (pixels[start : start + depth] for start in range(0, height, depth))
             return [w for group in groups for w in _words(code, product, dtype, group, vectors)]
 
+        def take_in(totals: list[list[Value]], offset: int, words: list[Value]) -> None:
+            """Add the column at `offset` in the first pixel's window to each pixel that sees it."""
+            for pixel, tap in zip(totals, range(offset, -1, -stride), strict=False):
+                for band, n in itertools.product(range(bands), range(vectors)):
+                    a, b = words[band * vectors + n], factors[band * taps + tap][n]
+                    pixel[n] = step(code, product, pixel[n], a, b)
+
         with code.loop(0, rows) as row:
             lines = []
             for tap in range(height):
                 y = (top + row) * source.stride_y - source.pad_y + tap
                 limit = code.select(y.within(source.height), source.width, 0)
                 lines.append((image + y * source.row_stride + channel * itemsize, limit))
-            held = [
-                [Variable(code, w) for w in column_words(lines, first + n)] for n in range(kept)
-            ]
+            totals = [list(initial) for _ in range(in_flight)]
+            for n in range(kept):
+                take_in(totals, n, column_words(lines, first + n))
+            held = [[Variable(code, total) for total in pixel] for pixel in totals[:-1]]
             with code.loop(0, columns) as column:
-                window = [[word.get() for word in words] for words in held]
-                x = first + column * stride
-                window += [column_words(lines, x + n) for n in range(kept, taps)]
-                for n in range(vectors):
-                    total = initial[n]
-                    for tap, band in itertools.product(range(taps), range(bands)):
-                        a, b = window[tap][band * vectors + n], factors[band * taps + tap][n]
-                        total = step(code, product, total, a, b)
+                totals = [[total.get() for total in pixel] for pixel in held] + [list(initial)]
+                for n in range(kept, taps):
+                    take_in(totals, n, column_words(lines, first + column * stride + n))
+                for n, total in enumerate(totals[0]):
                     code.store(total, sums + (row * columns + column) * STRIP_PITCH, n * width)
-                for variables, words in zip(held, window[stride:], strict=True):
-                    for variable, word in zip(variables, words, strict=True):
-                        variable.set(word)
+                for variables, pixel in zip(held, totals[1:], strict=True):
+                    for variable, total in zip(variables, pixel, strict=True):
+                        variable.set(total)
 
     return vector_kernel(isa, body)

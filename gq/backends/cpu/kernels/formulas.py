@@ -17,6 +17,7 @@ from gq.backends.cpu.kernels.builder import (
     size_of,
     vector,
 )
+from gq.backends.cpu.kernels.tables import Table
 from gq.ops import scalar
 from gq.ops.functions import ROUNDER
 from gq.runtime.formula import Apply, Fetch, Formula, Load, Number, operands_of
@@ -82,7 +83,7 @@ class Operands:
         tables = 1 + 3 * len(accesses)
         rest = Variable(code, outer)
         with code.loop(0, code.read(table, 0)) as axis:
-            entry = axis * (1 + len(accesses)) + tables + 2 * spec.tables
+            entry = axis * (1 + len(accesses)) + tables + 2 * len(spec.tables)
             size = code.read(table, entry)
             position = rest.get() % size
             rest.set(rest.get() // size)
@@ -94,8 +95,10 @@ class Operands:
         ]
         self.inputs, self.outputs = found[: len(spec.inputs)], found[len(spec.inputs) :]
         self.tables = [
-            (code.read(table, tables + 2 * n), code.read(table, tables + 2 * n + 1))
-            for n in range(spec.tables)
+            Table(
+                code, code.read(table, tables + 2 * n), code.read(table, tables + 2 * n + 1), small
+            )
+            for n, small in enumerate(spec.tables)
         ]
 
     def loads(self, *accesses: Access) -> list[int]:
@@ -155,19 +158,13 @@ class Evaluation:
             case Number() as number:
                 return primitives.constant(code, number.value, self._lanes)
             case Fetch(dtype=dtype, table=table, position=index):
-                return self._fetch(dtype, *self._operands.tables[table], self.known[index])
+                return self._operands.tables[table].fetch(dtype, self.known[index])
             case Apply(op=op, args=args):
                 if isinstance(op, scalar.Cast) and (packed := self._saturated(op.dtype, args[0])):
                     return packed
                 dtype = self._instructions[args[-1]].dtype
                 return primitives.apply(code, op, dtype, [self.known[arg] for arg in args])
         raise AssertionError("sums and folds come from the kernel")
-
-    def _fetch(self, dtype: str, address: Int, length: Int, index: Value) -> Value:
-        code, kind = self._code, element(dtype)
-        last = code.splat(code.ir.trunc((length - 1).value, I32), self._lanes)
-        index = code.overloaded("smin", code.overloaded("smax", index, index.type(None)), last)
-        return primitives.from_memory(code, code.gather(kind, address, index, size_of(kind)), dtype)
 
     def _saturated(self, dtype: str, source: int) -> Value | None:
         """A clip and a cast to bytes as x86's saturating packs, which LLVM does not find."""

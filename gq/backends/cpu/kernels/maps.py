@@ -8,7 +8,7 @@ from gq.backends.cpu.kernels import primitives
 from gq.backends.cpu.kernels.builder import I8, Code, Int, Value, element, size_of, vector
 from gq.backends.cpu.kernels.formulas import Evaluation, Operands
 from gq.backends.cpu.kernels.intrinsics import vector_kernel
-from gq.runtime.formula import Accumulator, Fetch
+from gq.runtime.formula import Accumulator
 
 _LONGEST_UNROLLED = 150  # instructions; a longer formula gains nothing but compile time
 
@@ -17,7 +17,7 @@ def wide_lanes(isa: Isa, spec: Elementwise) -> int:
     """Four registers at a time hide latency, and fill one register with bytes."""
     instructions = spec.formula.instructions
     by_lane = Access.STRIDED in spec.inputs + spec.outputs
-    by_lane |= any(isinstance(instruction, Fetch) for instruction in instructions)
+    by_lane |= not all(spec.tables) or (bool(spec.tables) and not isa.is_x86)
     return isa.lanes if by_lane or len(instructions) > _LONGEST_UNROLLED else 4 * isa.lanes
 
 

@@ -5,8 +5,9 @@ A row is walked once for each level of folds, and once more to store the results
 
 from collections.abc import Callable, Iterable
 
+from gq.backends.cpu.heap import LINE, round_up
 from gq.backends.cpu.isa import Isa
-from gq.backends.cpu.jobs import Access, Elementwise
+from gq.backends.cpu.jobs import GROUP_COLUMNS, GROUP_ROWS, Access, Elementwise
 from gq.backends.cpu.kernels import primitives
 from gq.backends.cpu.kernels.builder import Code, Int, Value, Variable, element, size_of, vector
 from gq.backends.cpu.kernels.formulas import Evaluation, Operands, needed
@@ -31,6 +32,10 @@ def _levels(formula: Formula) -> list[dict[int, Fold]]:
             depth += 1
         depths.append(depth)
     return levels
+
+
+def _fold_bytes(formula: Formula) -> int:
+    return round_up(8 * sum(map(len, _levels(formula))), LINE)
 
 
 def _varying(spec: Elementwise) -> set[int]:
@@ -74,15 +79,34 @@ def _combine(code: Code, fold: Fold, a: Value, b: Value) -> Value:
 
 
 class _Row:
-    """One row, with vectors along it. What is fixed along the row is computed in a single lane."""
+    """One walk along a row. What is fixed along it is computed in a single lane.
+
+    Between walks, `scratch` holds the row's finished folds and then its kept values.
+    """
 
     def __init__(
-        self, operands: Operands, spec: Elementwise, row: Int, length: Int, scratch: Int
+        self,
+        operands: Operands,
+        spec: Elementwise,
+        row: Int,
+        length: Int,
+        scratch: Int,
+        earlier: list[dict[int, Fold]],
     ) -> None:
         self._operands, self._spec, self._code = operands, spec, operands.code
-        self._row, self._length, self._scratch = row, length, scratch
-        self._varying, self._kept, self._is_kept = _varying(spec), _worth_keeping(spec), False
+        self._row, self._length, self._folds = row, length, scratch
+        self._slots = [position for level in _levels(spec.formula) for position in level]
+        self._scratch = scratch + _fold_bytes(spec.formula)
+        self._varying, self._kept = _varying(spec), _worth_keeping(spec)
         self._scalars = Evaluation(operands, row, self._code.int(0), 1)
+        done = {position: fold for level in earlier for position, fold in level.items()}
+        self._is_kept = self._kept in needed(spec.formula, done)
+        for position, fold in done.items():
+            stored = self._code.load(vector(element(fold.dtype), 1), self._slot(position))
+            self._scalars.known[position] = primitives.from_memory(self._code, stored, fold.dtype)
+
+    def _slot(self, position: int) -> Int:
+        return self._folds + 8 * self._slots.index(position)
 
     def fold(self, folds: dict[int, Fold]) -> None:
         code, wanted = self._code, [fold.value for fold in folds.values()]
@@ -107,12 +131,11 @@ class _Row:
             visit(column, None)
         with code.when(whole < self._length):
             visit(whole, self._length - whole)
-        self._is_kept |= keeps
         for position, fold in folds.items():
             total = totals[position].get()
             while total.type.count > 1:
                 total = _combine(code, fold, *code.split(total, total.type.count // 2))
-            self._scalars.known[position] = total
+            code.store(primitives.to_memory(code, total, fold.dtype), self._slot(position))
 
     def store(self) -> None:
         code, spec = self._code, self._spec
@@ -151,17 +174,28 @@ class _Row:
 
 
 def along(isa: Isa, spec: Elementwise) -> Callable[..., None]:
-    """Folds over the columns. Scratch must hold 8 bytes for each of them."""
+    """Folds over the columns.
+
+    Short rows take each walk in groups, so that one's work hides the latency of another's fold.
+    """
+    levels, kept = _levels(spec.formula), _worth_keeping(spec)
+    kept_bytes = 0 if kept is None else size_of(element(spec.formula.instructions[kept].dtype))
 
     def body(
         code: Code, table: Int, outer: Int, top: Int, rows: Int, _: Int, length: Int, scratch: Int
     ) -> None:
         operands = Operands(code, spec, table, outer)
-        with code.loop(top, top + rows) as index:
-            row = _Row(operands, spec, index, length, scratch)
-            for folds in _levels(spec.formula):
-                row.fold(folds)
-            row.store()
+        group = code.select(length <= GROUP_COLUMNS, GROUP_ROWS, 1)
+        pitch = ((length + LANES - 1) & -LANES) * kept_bytes + _fold_bytes(spec.formula)
+        with code.loop(0, rows, group) as first:
+            for walk in range(len(levels) + 1):
+                with code.loop(0, code.min(rows - first, group)) as member:
+                    place = top + first + member, length, scratch + member * pitch
+                    row = _Row(operands, spec, *place, levels[:walk])
+                    if walk < len(levels):
+                        row.fold(levels[walk])
+                    else:
+                        row.store()
 
     return vector_kernel(isa, body)
 

@@ -10,6 +10,8 @@ at a time, in the first-level cache.
 Transformed inputs lie as [position][chunk][tile][step], and products as [position][tile][column].
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -100,55 +102,115 @@ def transform_input(isa: Isa, dtype: str) -> Callable[..., None]:
 
 
 def _transform_filters(code: Code, row: int, weights: Int, steps: Int, to: Int) -> None:
-    """One row of positions. Weights are, for each step and register, the 9 taps of its bytes."""
+    """One row of positions, as [step][position][register].
+
+    Weights are, for each step and register, the 9 taps of its bytes.
+    """
     width = code.isa.vector_bytes
-    with code.loop(0, steps * PANEL_VECTORS) as index:
-        start = weights + index * (9 * width // 2)
 
-        def tap(y: int, x: int) -> _Term:
-            values = code.load(vector(I8, width // 2), start, (3 * y + x) * width // 2)
-            return _Term(code, code.widen(values, "int8", I16))
+    def tap(start: Int, y: int, x: int) -> _Term:
+        values = code.load(vector(I8, width // 2), start, (3 * y + x) * width // 2)
+        return _Term(code, code.widen(values, "int8", I16))
 
-        columns = [_filter_points([tap(y, x) for y in range(3)])[row] for x in range(3)]
-        for n, term in enumerate(_filter_points(columns)):
-            code.store(term.value, to + index * width, n * CHUNK_STEPS * PANEL_VECTORS * width)
+    with code.loop(0, steps) as index:
+        for part in range(PANEL_VECTORS):
+            start = weights + (index * PANEL_VECTORS + part) * (9 * width // 2)
+            columns = [_filter_points([tap(start, y, x) for y in range(3)])[row] for x in range(3)]
+            for n, term in enumerate(_filter_points(columns)):
+                code.store(
+                    term.value,
+                    to + index * (POINTS * PANEL_VECTORS * width),
+                    (n * PANEL_VECTORS + part) * width,
+                )
 
 
-def multiply(isa: Isa, height: int) -> Callable[..., None]:
+class _RegisterTile:
+    """The products of `height` tiles and one panel at one position."""
+
+    def __init__(self, code: Code, height: int, initial: Callable[[int, int], Value]) -> None:
+        self._code = code
+        self.totals = [
+            [Variable(code, initial(row, part)) for part in range(PANEL_VECTORS)]
+            for row in range(height)
+        ]
+
+    def take_step(self, inputs: Int, filters: Int, index: Int) -> None:
+        b = self._filters(filters, index)
+        for row, totals in enumerate(self.totals):
+            a = self._input(inputs, row, index)
+            for total, column in zip(totals, b, strict=True):
+                self._add(total, a, column)
+
+    def take_paired_steps(self, inputs: Int, filters: Int, index: Int) -> None:
+        """This step and the one half a chunk on, in three multiplies instead of four.
+
+        For the first register, `(a0 + b1) (a1 + b0)` stands for `a0 b0 + a1 b1`. The `a0 a1` and
+        `b0 b1` that it has too much are taken from the initial sums.
+        """
+        ir, steps = self._code.ir, (index, index + CHUNK_STEPS // 2)
+        b0, b1 = (self._filters(filters, n) for n in steps)
+        for row, (paired, plain) in enumerate(self.totals):
+            a0, a1 = (self._input(inputs, row, n) for n in steps)
+            pairs = ((a0, b1[0]), (a1, b0[0]))
+            self._add(paired, *(ir.add(*(self._code.view(x, I16) for x in p)) for p in pairs))
+            self._add(plain, a0, b0[1])
+            self._add(plain, a1, b1[1])
+
+    def _add(self, total: Variable, a: Value, b: Value) -> None:
+        total.set(step(self._code, self._code.isa.short_product, total.get(), a, b))
+
+    def _input(self, inputs: Int, row: int, index: Int) -> Value:
+        word = self._code.load(I32, inputs + index * WORD, row * _CHUNK_BYTES)
+        return self._code.splat(word, self._code.isa.lanes)
+
+    def _filters(self, filters: Int, index: Int) -> list[Value]:
+        isa = self._code.isa
+        start = filters + index * (POINTS * PANEL_VECTORS * isa.vector_bytes)
+        offsets = range(0, PANEL_VECTORS * isa.vector_bytes, isa.vector_bytes)
+        return [self._code.load(vector(I32, isa.lanes), start, offset) for offset in offsets]
+
+
+def multiply(isa: Isa, height: int, is_paired: bool) -> Callable[..., None]:
     """All 36 products of a block's tiles with one panel, `height` tiles at a time."""
     register, width = vector(I32, isa.lanes), isa.vector_bytes
-    row_bytes = PANEL_VECTORS * width
+    row_bytes, together = PANEL_VECTORS * width, 1 + is_paired
 
-    def body(code: Code, address: Int, weights: Int, tiles: Int, to: Int, scratch: Int) -> None:
+    def body(
+        code: Code, address: Int, weights: Int, excess: Int, tiles: Int, to: Int, scratch: Int
+    ) -> None:
         job = code.record(Winograd, address)
         filters = scratch + job.filters
         # The next panel is fetched at an even pace over all this one's steps.
         upcoming = Variable(code, weights + job.panel_bytes)
-        pace = job.panel_bytes // (job.steps * POINTS**2 * ((tiles + height - 1) // height)) + 1
+        turns = job.steps // together * POINTS**2 * ((tiles + height - 1) // height)
+        pace = job.panel_bytes // turns + 1
 
-        def tile(a: Int, b: Int, steps: Int, initial: Int, sums: Int) -> None:
-            places = [
-                [row * row_bytes + n * width for n in range(PANEL_VECTORS)] for row in range(height)
-            ]
-            totals = [
-                [Variable(code, code.load(register, initial, at)) for at in row] for row in places
-            ]
-            with code.loop(0, steps) as index:
-                columns = [code.load(register, b + index * row_bytes, at) for at in places[0]]
+        def start_of(position: Int, top: Int, row: int, part: int) -> Value:
+            if part or not is_paired:
+                return register(None)
+            own = code.load(
+                I32, scratch + job.excess + (position * job.tiles + top) * WORD, row * WORD
+            )
+            return code.ir.sub(
+                code.load(register, excess, position * width), code.splat(own, isa.lanes)
+            )
+
+        def run_tile(position: Int, top: Int, first: Int, steps: Int, columns: Int) -> None:
+            inputs = scratch + job.inputs + position * job.input_pitch
+            inputs += first * WORD * job.tiles + top * _CHUNK_BYTES
+            sums = to + position * job.product_pitch + top * row_bytes
+            tile = _RegisterTile(code, height, functools.partial(start_of, position, top))
+            totals = list(enumerate(itertools.chain(*tile.totals)))
+            with code.when(first > 0):
+                for n, total in totals:
+                    total.set(code.load(register, sums, n * width))
+            with code.loop(0, steps // together) as index:
                 code.prefetch(upcoming.get())
                 upcoming.set(upcoming.get() + pace)
-                for row, row_totals in enumerate(totals):
-                    word = code.load(I32, a + index * WORD, row * _CHUNK_BYTES)
-                    words = code.splat(word, isa.lanes)
-                    for total, column in zip(row_totals, columns, strict=True):
-                        total.set(step(code, isa.short_product, total.get(), words, column))
-            for row_places, row_totals in zip(places, totals, strict=True):
-                for at, total in zip(row_places, row_totals, strict=True):
-                    code.store(total.get(), sums, at)
+                (tile.take_paired_steps if is_paired else tile.take_step)(inputs, columns, index)
+            for n, total in totals:
+                code.store(total.get(), sums, n * width)
 
-        zeros = code.temporary(register, height * PANEL_VECTORS)
-        for n in range(height * PANEL_VECTORS):
-            code.store(register(None), zeros, n * width)
         with code.loop(0, POINTS) as row, code.loop(0, job.steps, CHUNK_STEPS) as first:
             steps = code.min(job.steps - first, CHUNK_STEPS)
             for number in range(POINTS):
@@ -156,12 +218,30 @@ def multiply(isa: Isa, height: int) -> Callable[..., None]:
                     chunk = weights + first * (9 * row_bytes // 2)
                     _transform_filters(code, number, chunk, steps, filters)
             with code.loop(0, POINTS) as column, code.loop(0, tiles, height) as top:
-                position = row * POINTS + column
-                a = scratch + job.inputs + position * job.input_pitch
-                a += first * WORD * job.tiles + top * _CHUNK_BYTES
-                sums = to + position * job.product_pitch + top * row_bytes
-                b = filters + column * CHUNK_STEPS * row_bytes
-                tile(a, b, steps, code.select(first > 0, sums, zeros), sums)
+                run_tile(row * POINTS + column, top, first, steps, filters + column * row_bytes)
+
+    return vector_kernel(isa, body)
+
+
+def input_excess(isa: Isa) -> Callable[..., None]:
+    """For one tile and each position, the sum of the `a0 a1` of paired steps."""
+    register, half = vector(I32, isa.lanes), _CHUNK_BYTES // 2
+
+    def body(code: Code, address: Int, inputs: Int, to: Int) -> None:
+        job = code.record(Winograd, address)
+        with code.loop(0, POINTS) as row:
+            totals = [Variable(code, register(None)) for _ in range(POINTS)]
+            with code.loop(0, job.steps, CHUNK_STEPS) as first:
+                chunk = inputs + row * POINTS * job.input_pitch + first * WORD * job.tiles
+                for (column, total), part in itertools.product(
+                    enumerate(totals), range(0, half, isa.vector_bytes)
+                ):
+                    start = chunk + column * job.input_pitch + part
+                    a0, a1 = (code.load(register, start, offset) for offset in (0, half))
+                    total.set(step(code, isa.short_product, total.get(), a0, a1))
+            for column, total in enumerate(totals):
+                whole = code.call(f"llvm.vector.reduce.add.v{isa.lanes}i32", I32, total.get())
+                code.store(whole, to, (row * POINTS + column) * job.tiles * WORD)
 
     return vector_kernel(isa, body)
 
@@ -196,6 +276,7 @@ def transform_output(isa: Isa) -> Callable[..., None]:
 
 def driver(isa: Isa) -> Callable[..., None]:
     panel_columns, row_bytes = PANEL_VECTORS * isa.lanes, PANEL_VECTORS * isa.vector_bytes
+    excess_bytes = POINTS**2 * isa.vector_bytes
 
     def kernel(address: int, item: int, scratch: int) -> None:
         job = _job_at(address, 0)
@@ -210,6 +291,8 @@ def driver(isa: Isa) -> Callable[..., None]:
                 y, x = top + tile // across % down * TILE, left + tile % across * TILE
                 to = scratch + job.inputs + tile * _CHUNK_BYTES
                 call(job.transform_input, address, start, y, x, to)
+                if job.input_excess:
+                    call(job.input_excess, address, to, scratch + job.excess + tile * WORD)
             poke(scratch, block)
         strips = (job.columns + job.strip - 1) // job.strip
         sums, pitch = scratch + job.sums, job.strip * WORD
@@ -218,9 +301,11 @@ def driver(isa: Isa) -> Callable[..., None]:
             columns = least(job.strip, job.columns - column)
             panels = (columns + panel_columns - 1) // panel_columns
             for panel in range(panels):
-                weights = job.weights + (column // panel_columns + panel) * job.panel_bytes
+                number = column // panel_columns + panel
+                weights = job.weights + number * job.panel_bytes
+                excess = job.filter_excess + number * excess_bytes
                 products = scratch + job.products + panel * job.tiles * row_bytes
-                call(job.multiply, address, weights, tiles, products, scratch)
+                call(job.multiply, address, weights, excess, tiles, products, scratch)
             for band in range(images * down):
                 for panel in range(panels):
                     products = (
