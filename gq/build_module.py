@@ -9,7 +9,7 @@ import numpy as np
 from gq.engine import Engine, build
 from gq.errors import ConfigError, InputError
 from gq.ir import Expr, Function, GlobalVar, IRModule, TupleType, Type, Var
-from gq.nd import NDArray
+from gq.ir.arrays import NDArray
 from gq.passes.binding import bind, bind_params_by_name
 from gq.passes.pipelines import optimize
 

@@ -1,12 +1,13 @@
 """Patterns of nodes: to match, to wrap in functions, and to rewrite with callbacks."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from gq import ir
 from gq.errors import GraphError
 from gq.ir import Expr, Function, rebuild
 from gq.ir.equality import structural_equal
+from gq.passes.binding import Graph
 from gq.passes.hooks import checked_replacement
 from gq.passes.patterns import (
     DFPattern,
@@ -24,7 +25,6 @@ __all__ = [
     "is_expr", "is_op", "is_tuple", "is_tuple_get_item", "is_var", "rewrite", "wildcard",
 ]  # fmt: skip
 
-Graph = TypeVar("Graph", Expr, Function)
 _MAX_ROUNDS = 100
 
 

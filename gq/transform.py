@@ -29,6 +29,7 @@ from gq.passes.standard import (
     MergeCompilerRegions,
     MergeComposite,
     PartitionGraph,
+    PrintIR,
     RemoveUnusedFunctions,
     SimplifyExpr,
     SimplifyInference,

@@ -6,7 +6,7 @@ import numpy as np
 
 from gq.engine import Engine
 from gq.errors import InputError
-from gq.nd import NDArray
+from gq.ir.arrays import NDArray
 
 
 class GraphModule:

@@ -58,7 +58,7 @@ def evaluate_node(node: Expr, args: list[Any], sizes: Mapping[str, int]) -> Any:
     """One node's value, given its operands' values."""
     match node:
         case Constant(data):
-            return data
+            return np.asarray(data)
         case Tuple():
             return tuple(args)
         case TupleGetItem(_, index):

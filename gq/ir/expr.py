@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gq.errors import GraphError
+from gq.ir.arrays import NDArray
 from gq.ir.attrs import Attrs, Span
 from gq.ir.dims import Shape
 from gq.ir.types import TensorType, TupleType, Type, dtype_name, require
@@ -204,6 +205,9 @@ class Expr:
 
         return IRModule.from_expr(self).astext(show_meta_data)
 
+    def __str__(self) -> str:
+        return self.astext() if self.args else repr(self)
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}: {self._type}>"
 
@@ -245,7 +249,7 @@ class Constant(Expr):
     data: np.ndarray
 
     def __init__(self, data: ArrayLike, name: str = "") -> None:
-        array = np.asarray(data).view()
+        array = np.asarray(data).view(NDArray)
         array.flags.writeable = False
         self._fill(data=array, name=name, _type=TensorType(array.shape, array.dtype), args=())
 
@@ -356,6 +360,7 @@ def _as_expr(operand: Operand, like: Expr | None) -> Expr:
         return operand
     if isinstance(operand, np.ndarray | np.generic):
         return Constant(operand)
+    require(isinstance(operand, int | float), f"{operand!r} is not a node, an array or a number")
     if like is None or like.type.is_float:
         with np.errstate(over="ignore"):
             return Literal(np.array(operand, like.dtype if like else "float32"))

@@ -83,8 +83,8 @@ class Function(Op):
         params = self.params if params is None else params
         return Function(params, body, attrs=self.attrs, output_names=self.output_names)
 
-    def with_attr(self, key: str, value: object) -> Function:
-        attrs = {**self.attrs, key: value}
+    def with_attr(self, key: str | Mapping[str, Any], value: object = None) -> Function:
+        attrs = {**self.attrs, **({key: value} if isinstance(key, str) else key)}
         return Function(self.params, self.body, attrs=attrs, output_names=self.output_names)
 
     def inline(self, *args: Expr) -> Expr:

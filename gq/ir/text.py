@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from gq.ir.expr import Call, Constant, Expr, Op, Tuple, TupleGetItem
 from gq.ir.traversal import post_order
 
@@ -21,7 +23,8 @@ def astext(functions: Mapping[str, Function], show_meta_data: bool = False) -> s
     for name, function in functions.items():
         printer.function(f"def @{_quote(name)}", function, indent="")
     if show_meta_data:
-        printer.lines += [f"meta[{i}] = {node.data!r}" for node, i in printer.constants.items()]
+        arrays = (np.asarray(node.data) for node in printer.constants)
+        printer.lines += [f"meta[{index}] = {array!r}" for index, array in enumerate(arrays)]
     return "\n".join(printer.lines)
 
 

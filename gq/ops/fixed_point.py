@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from gq.ir import Constant, Expr, require
 from gq.ops.base import limits
+from gq.ops.functions import clamp
 from gq.ops.quantized import Requantize
 
 ROUNDINGS = ("UPWARD", "TONEAREST")
@@ -39,8 +40,9 @@ def rescale(
         q, input_zero, offset = q.astype("int32") - input_zero, Constant(np.int32(0)), half
     terms = [q, Constant(multiplier)]
     if rounding == "TONEAREST":
-        is_below = q.astype("int32") < input_zero.astype("int32")
-        terms += [is_below.astype("int8"), Constant(-np.sign(multiplier) * (shift > 0))]
+        zero = input_zero.astype("int32")
+        minus_one_below = clamp(q.astype("int32"), zero - 1, zero) - zero
+        terms += [minus_one_below, Constant(np.sign(multiplier) * (shift > 0))]
 
     def requantize(offset: np.ndarray, dtype: str) -> Expr:
         return Requantize(dtype, *limits(dtype))(Constant(offset), Constant(shift), *terms)

@@ -75,6 +75,9 @@ class Approximable(Composite):
         family, dot, name = type(self).name.rpartition(".")
         return f"{family}{dot}{'fast_' if self.fast else ''}{name}"
 
+    def attributes(self, *args: Any, **_: Any) -> dict[str, Any]:
+        return {key: value for key, value in super().attributes().items() if key != "fast"}
+
 
 class Exp(Approximable, FloatFunction):
     """Results under 1e-38 are 0, and those over 2.4e38 are infinite."""

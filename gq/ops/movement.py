@@ -120,6 +120,9 @@ class Pad(Composite):
     after: Shape
     name, kind = "nn.pad", Kind.JOIN
 
+    def attributes(self, x: Expr, fill: Expr) -> dict[str, Any]:
+        return {"pad_width": tuple(zip(self.before, self.after, strict=True))}
+
     def expand(self, x: Expr, fill: Expr) -> Expr:
         require(len(self.before) == len(self.after) == x.type.rank, "it needs widths for each axis")
         for axis, widths in enumerate(zip(self.before, self.after, strict=True)):

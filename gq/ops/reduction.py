@@ -55,6 +55,9 @@ class Reduce(Op):
     def label(self) -> str:
         return self.reducer
 
+    def attributes(self, x: Expr) -> dict[str, Any]:
+        return {"axis": self.axes, "keepdims": True}
+
     def infer(self, x: TensorType) -> TensorType:
         require(self.reducer in COMBINERS, "there is no such reduction")
         ascending = list(self.axes) == [axis for axis in range(x.rank) if axis in self.axes]
@@ -76,6 +79,9 @@ class Mean(Composite):
 
     axes: tuple[int, ...]
     name, kind = "mean", Kind.REDUCTION
+
+    def attributes(self, x: Expr) -> dict[str, Any]:
+        return {"axis": self.axes, "keepdims": True}
 
     def expand(self, x: Expr) -> Expr:
         narrow = {"float16": "float32", "int8": "int32", "uint8": "int32", "int16": "int32"}

@@ -65,6 +65,18 @@ def merge_clips(node: Call) -> Expr | None:
     return None
 
 
+def narrow_saturation(node: Call) -> Expr | None:
+    """A clip or relu after a quantizer becomes the quantizer's own bounds."""
+    if not isinstance(node.op, ops.Clip | ops.Relu):
+        return None
+    match node.args[0]:
+        case Call(ops.Quantize() | ops.Requantize() as inner, args):
+            low, high = node.op.reference(np.array([inner.low, inner.high], inner.dtype)).tolist()
+            if inner.low <= low <= high <= inner.high:
+                return dataclasses.replace(inner, low=low, high=high)(*args)
+    return None
+
+
 def drop_identities(node: Call) -> Expr | None:
     match node:
         case Call(ops.Multiply() | ops.Divide(), (x, one)) if _is_all(one, 1, x, node):
@@ -111,6 +123,7 @@ EXACT_RULES: tuple[Rule, ...] = (
     merge_batch_reshapes,
     merge_casts,
     merge_clips,
+    narrow_saturation,
     put_constant_last,
     drop_identities,
 )

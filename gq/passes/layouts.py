@@ -141,6 +141,8 @@ class _Mover:
         op = _moved_op(node.op, move)
         if op is None or moved.type.rank != node.type.rank or not _has_whole_blocks(node, move):
             return None
+        if isinstance(op, ops.Pad) and node.args[1].type.rank:
+            return None
         whole = 1 if isinstance(op, ops.BiasAdd | ops.BatchNorm | ops.Pad) else len(node.args)
         args = [*(self._operand(x, move) for x in node.args[:whole]), *node.args[whole:]]
         result = Call(op, args, node.name)

@@ -22,6 +22,7 @@ from gq.ir import (
     find_users,
     post_order,
 )
+from gq.passes.binding import Graph
 from gq.passes.outlining import Region, outline
 
 # A pattern stands for one node wherever it occurs in a larger one.
@@ -46,12 +47,14 @@ class DFPattern:
         return next(self.matches(expr, {}), None) is not None
 
     def partition(
-        self, expr: Expr, attrs: Mapping[str, Any] | None = None, check: Check = lambda _: True
-    ) -> Expr:
+        self, expr: Graph, attrs: Mapping[str, Any] | None = None, check: Check = lambda _: True
+    ) -> Graph:
         """Wrap each match that `check(its last node)` accepts in a function with `attrs`.
 
         No node but the last may be read outside a match.
         """
+        if isinstance(expr, Function):
+            return expr.with_body(self.partition(expr.body, attrs, check))
         order = post_order(expr)
         users = find_users(order)
         keys: dict[Expr, Expr] = {}
@@ -61,7 +64,7 @@ class DFPattern:
                 inside = {node for part, node in found.items() if part.is_interior and node.args}
                 inner_users = (user for node in inside - {root} for user in users[node])
                 is_closed = root in inside and inside.issuperset(inner_users)
-                if is_closed and inside.isdisjoint(keys) and check(root):
+                if is_closed and keys.keys().isdisjoint(inside) and check(root):
                     keys.update(dict.fromkeys(inside, root))
                     embedded.update((node, root) for part, node in found.items() if part.embeds)
                     break
@@ -84,7 +87,7 @@ class DFPattern:
         return False
 
     def where(self, test: Check) -> DFPattern:
-        """This pattern, for the nodes that pass `test`."""
+        """This pattern, for those of its matches whose last node passes `test`."""
         return _Guarded(self, test)
 
     def has_attr(self, attrs: Mapping[str, Any]) -> DFPattern:
@@ -193,8 +196,7 @@ class _Guarded(DFPattern):
     test: Check
 
     def _matches(self, node: Expr, bound: Bindings) -> Iterator[Bindings]:
-        if self.test(node):
-            yield from self.pattern.matches(node, bound)
+        return (found for found in self.pattern.matches(node, bound) if self.test(node))
 
 
 def wildcard() -> DFPattern:

@@ -1,11 +1,12 @@
 """The passes that `quantize`, `build` and `optimize` run. Only the last heeds a `PassContext`."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from gq import ops
 from gq.ir import Call, Constant, Expr, Function, IRModule
-from gq.passes import algebra, canonical, parallel, standard
+from gq.passes import algebra, canonical, parallel, scales, standard
 from gq.passes.binding import bind_params_by_name
 from gq.passes.folding import fold_call
 from gq.passes.inlining import inline_everything
@@ -14,6 +15,10 @@ from gq.passes.standard import rule_pass
 from gq.passes.views import sink_views
 
 Params = Mapping[str, Any] | None
+# Folding forward would undo the normalisation of the very tensors that get quantized.
+_FOLD_SCALES = body_pass(
+    "BackwardFoldScaleAxis", 3, partial(scales.fold_scales_backward, constants_only=True)
+)
 
 
 def simplify(module: IRModule, params: Params = None) -> IRModule:
@@ -27,14 +32,13 @@ def simplify(module: IRModule, params: Params = None) -> IRModule:
     passes = [
         *_inference_form(),
         standard.FoldExplicitPadding(),
-        # Folding forward would undo the normalisation of the very tensors that get quantized.
-        standard.BackwardFoldScaleAxis(),
+        _FOLD_SCALES,
         standard.SimplifyExpr(),
         body_pass("ExpandConvTranspose", 0, canonical.expand_transposed_convolutions),
         rule_pass("PlainLayers", 0, *plain_layers, algebra.merge_views),
         body_pass("SinkViews", 0, sink_views),
         standard.FoldConstant(),
-        standard.BackwardFoldScaleAxis(),
+        _FOLD_SCALES,
         standard.SimplifyExpr(),
     ]
     return _run(passes, module, params)
@@ -45,7 +49,7 @@ def prepare(module: IRModule, params: Params = None) -> IRModule:
     passes = [
         *_inference_form(),
         standard.FoldExplicitPadding(),
-        standard.BackwardFoldScaleAxis(),
+        _FOLD_SCALES,
         body_pass("MergeBiases", 0, lambda body: algebra.merge_constants(body, _is_float_layer)),
         body_pass("CombineProjections", 0, _combine_projections),
     ]

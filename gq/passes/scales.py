@@ -25,12 +25,17 @@ class _Path:
         return bool(np.isfinite(factors).all() and (not self.needs_positive or factors.min() > 0))
 
 
-def fold_scales_backward(body: Expr) -> Expr:
-    """`(conv(x, w) + b) * s` becomes `conv(x, w * s) + b * s`."""
+def fold_scales_backward(body: Expr, constants_only: bool = False) -> Expr:
+    """`(conv(x, w) + b) * s` becomes `conv(x, w * s) + b * s`.
+
+    With `constants_only`, a `w` or `b` that is an input stays, since it would be scaled each run.
+    """
     order = post_order(body)
     users = find_users(order)
     paths: dict[Expr, _Path] = {}
     for node in order:
+        if constants_only and any(isinstance(arg, Var) for arg in _parameters(node)):
+            continue
         if len(users[node]) == 1 and (path := _path_to_producers(node, paths)):
             paths[node] = path
     owed: dict[Expr, np.ndarray] = {}  # the factors that a node's new value must include
@@ -86,6 +91,10 @@ def fold_scales_forward(body: Expr) -> Expr:
         return node.with_args(args)
 
     return rebuild(body, visit)
+
+
+def _parameters(node: Expr) -> tuple[Expr, ...]:
+    return node.args[1:] if channel_axes(node) else node.args
 
 
 def _path_to_producers(node: Expr, paths: dict[Expr, _Path]) -> _Path | None:

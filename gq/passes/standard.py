@@ -143,7 +143,7 @@ def CombineParallelConv2D(min_num_branches: int = 3) -> Pass:
 
 
 @standard
-def CombineParallelDense(min_num_branches: int = 3, to_batch: bool = False) -> Pass:
+def CombineParallelDense(min_num_branches: int = 3, to_batch: bool = True) -> Pass:
     """Dense layers on one input become one wide layer and slices, whatever `to_batch` says."""
     return _combining("CombineParallelDense", "nn.dense", min_num_branches)
 
@@ -210,6 +210,16 @@ def RemoveUnusedFunctions(entry_functions: Sequence[str] | None = None) -> Pass:
 def DeadCodeElimination() -> Pass:
     """Nothing is left to remove: a graph holds only what its result reads."""
     return ModulePass(PassInfo(1, "DeadCodeElimination"), lambda module, _: module)
+
+
+def PrintIR(header: str = "", show_meta_data: bool = False) -> Pass:
+    """Print the module."""
+
+    def show(module: IRModule, _: PassContext) -> IRModule:
+        print(f"PrintIR({header}):\n{module.astext(show_meta_data)}")
+        return module
+
+    return ModulePass(PassInfo(0, "PrintIR"), show)
 
 
 def MergeComposite(pattern_table: Iterable[Sequence[Any]]) -> Pass:

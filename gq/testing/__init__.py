@@ -11,10 +11,12 @@ from gq.testing import init, layers, resnet, synthetic
 from gq.testing.init import create_workload
 
 
-def run_opt_pass(expr: Expr | Function, opt_pass: Pass) -> Expr | Function:
-    """An expression or a function after one pass."""
-    main = opt_pass(IRModule.from_expr(expr)).main
-    return main if isinstance(expr, Function) else main.body
+def run_opt_pass(expr: Expr | Function, opt_pass: Pass | list[Pass]) -> Expr | Function:
+    """An expression or a function after a pass or several, each of which runs at any level."""
+    module = IRModule.from_expr(expr)
+    for step in opt_pass if isinstance(opt_pass, list) else [opt_pass]:
+        module = step(module)
+    return module.main if isinstance(expr, Function) else module.main.body
 
 
 def run_infer_type(expr: Expr | Function) -> Expr | Function:

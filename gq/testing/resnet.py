@@ -6,7 +6,7 @@ from gq import nn
 from gq.errors import ConfigError
 from gq.frontend.values import var
 from gq.ir import Expr, Function, IRModule
-from gq.nd import NDArray
+from gq.ir.arrays import NDArray
 from gq.testing import layers
 from gq.testing.init import create_workload
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gq import nn, op
 from gq.frontend.values import var
 from gq.ir import Expr, Function, IRModule
-from gq.nd import NDArray
+from gq.ir.arrays import NDArray
 from gq.testing import layers
 from gq.testing.init import create_workload
 

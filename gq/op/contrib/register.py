@@ -1,10 +1,13 @@
 """Pattern tables by backend, and the passes that hand a backend its share of a model."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gq import ops, transform
+from gq.errors import ConfigError
 from gq.ir import IRModule
+from gq.ops.regions import BACKENDS
 from gq.passes.binding import bind_params_by_name
 from gq.passes.canonical import expanding
 from gq.passes.standard import rule_pass
@@ -37,6 +40,10 @@ def partition_for(
 
     `desired_layouts` is for a backend that wants other layouts, as in `ConvertLayout`.
     """
+    if compiler == "onnxruntime":
+        importlib.import_module("gq.formats.onnx")  # registers it
+    if compiler not in BACKENDS and compiler not in _TABLES:
+        raise ConfigError(f"there is no backend {compiler!r}; see register_backend")
     module = IRModule.from_expr(mod)
     passes = [
         rule_pass("RemoveBatchNorm", 0, expanding(ops.BatchNorm, ops.Dropout)),
