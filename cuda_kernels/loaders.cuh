@@ -10,10 +10,11 @@
 template <class Source, int Rows, int Depth, int Threads, int Order>
 struct Loader {
   static constexpr int PIECE = Source::WIDTH < 4 ? 4 : Source::WIDTH;
-  static constexpr int SPAN = Depth < 8 * PIECE ? Depth : 8 * PIECE, ACROSS = SPAN / PIECE;
+  // The block covers SPAN bytes of DOWN rows at once. DOWN must be a multiple of the swizzle's 8.
+  static constexpr bool ONE_SPAN =
+      Depth <= 8 * PIECE || (Rows <= 32 && Threads / 8 * PIECE % Depth == 0);
+  static constexpr int SPAN = ONE_SPAN ? Depth : 8 * PIECE, ACROSS = SPAN / PIECE;
   static constexpr int DOWN = Threads / ACROSS, PASSES = (Rows + DOWN - 1) / DOWN;
-  // Short panels are split along the depth too, to keep every thread at work.
-  static constexpr int LAYERS = DOWN > Rows&& Depth >= DOWN / Rows* SPAN ? DOWN / Rows : 1;
   static constexpr int SPANS_AT_ONCE = Source::WIDTH >= 4 ? Depth / SPAN : 1;
   const Source& source;
   typename Source::Row rows[PASSES];
@@ -25,15 +26,12 @@ struct Loader {
     }
   }
 
-  GQ_DEVICE static u32 row(int pass) {
-    return LAYERS > 1 ? threadIdx.x / ACROSS % Rows : threadIdx.x / ACROSS + pass * DOWN;
-  }
+  GQ_DEVICE static u32 row(int pass) { return threadIdx.x / ACROSS + pass * DOWN; }
 
   GQ_DEVICE void load(u8* panel, i32 k) const {
-    const u32 layer = LAYERS > 1 ? threadIdx.x / ACROSS / Rows : 0;
 #pragma unroll SPANS_AT_ONCE
-    for (int start = 0; start < Depth; start += SPAN * LAYERS) {
-      const u32 byte = start + layer * SPAN + threadIdx.x % ACROSS * PIECE;
+    for (int start = 0; start < Depth; start += SPAN) {
+      const u32 byte = start + threadIdx.x % ACROSS * PIECE;
       const auto depth = source.depth(k + byte);
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
@@ -46,6 +44,44 @@ struct Loader {
           *reinterpret_cast<u32*>(target) = read_word(source, rows[pass], k + byte);
         }
       }
+    }
+  }
+};
+
+// A left operand that is never stored: a formula computes it on its way into shared memory.
+// Past its ends it repeats its last values, which meet zero weights or reach no output.
+template <class T, class Formula>
+struct Computed {
+  using Element = T;
+  static constexpr int WIDTH = 1;
+  Formula formula;
+  i32 length;
+};
+
+template <class T, class Formula, int Rows, int Depth, int Threads>
+struct Loader<Computed<T, Formula>, Rows, Depth, Threads, 2> {
+  static constexpr int RUN = Formula::RUN, ACROSS = Depth / RUN, DOWN = Threads / ACROSS;
+  static constexpr int PASSES = Rows / DOWN;
+  static_assert(Threads % ACROSS == 0 && Rows % DOWN == 0);
+  const Formula& formula;
+  i32 first;
+
+  GQ_DEVICE Loader(const Computed<T, Formula>& source, i32, i32 first)
+      : formula(source.formula), first(first) {}
+
+  GQ_DEVICE void load(u8* panel, i32 k) const {
+    const u32 row = threadIdx.x / ACROSS, byte = threadIdx.x % ACROSS * RUN;
+    const auto columns = formula.load_columns(formula.cursor(0, first, k + byte));
+    typename Formula::Elements elements[PASSES];
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      elements[pass] =
+          formula.load_elements(formula.cursor(0, first + row + pass * DOWN, k + byte));
+    }
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const auto run = formula.compute(columns, elements[pass], nullptr).passed();
+      run.template write<RUN>(0, panel + swizzled<Depth>(row + pass * DOWN, byte));
     }
   }
 };

@@ -31,13 +31,15 @@ struct Matrix {
   i32 origin, rows, length, row_stride, depth_stride, outer_stride, inner_stride;
   Divisor inner_batches;
 
-  using Row = i32;  // an offset, or -1 past the last row
+  // A row is its offset. Past the last it is negative, and keeps even an unread address aligned.
+  using Row = i32;
+  static constexpr Row NO_ROW = -16;
   using Depth = i32;
 
   GQ_DEVICE Row row(i32 batch, i32 index) const {
     const i32 inner = inner_batches.take(batch);
     const i32 start = origin + batch * outer_stride + inner * inner_stride;
-    return index < rows ? start + index * row_stride : -1;
+    return index < rows ? start + index * row_stride : NO_ROW;
   }
 
   GQ_DEVICE Depth depth(i32 k) const { return k; }

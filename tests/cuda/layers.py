@@ -83,6 +83,12 @@ def inverted_residual(rng, x, width, channels, size=3, stride=1, activation=None
     return conv(rng, wide, channels, finish=x if same else None)
 
 
+def excite_and_project(rng, x, channels):
+    """The end of a squeeze-and-excitation block: a gate for each image and channel, then 1x1."""
+    gated = x.astype("float32") * var("gate", (*x.shape[:2], 1, 1))
+    return conv(rng, quantize(gated, 0.4, zero_point=100), channels)
+
+
 def attention(batch, heads, tokens, width, masked=False):
     """From one tensor that holds queries, keys and values, to the merged heads in 8 bits."""
     merged = var("x", (batch, tokens, 3 * heads * width), "int8")

@@ -17,7 +17,16 @@ CONSUMER = replace(A100, shared_bytes_per_block=101_376, shared_bytes_per_multip
 DEVICES = {75: T4, 80: A100, 90: H100, 100: replace(H100, arch=100)} | {
     arch: replace(CONSUMER, arch=arch) for arch in (86, 89, 120)
 }
-TENSOR_CORE_FAMILIES = ("gemm", "stem", "convert", "chain", "inverted", "expand", "attention")
+TENSOR_CORE_FAMILIES = (
+    "gemm",
+    "mapped",
+    "stem",
+    "convert",
+    "chain",
+    "inverted",
+    "expand",
+    "attention",
+)
 
 
 def residual_conv(rng):
@@ -62,6 +71,10 @@ CASES = {
         *(("stem", "convert", "pool", "map"), "convert_stem_pool_7x8"),
     ),
     "chain": (bottleneck, "chain3", "chain3_128x64"),
+    "mapped": (
+        lambda rng: layers.excite_and_project(rng, layers.image(2, 672, 7, 7), 192),
+        *("mapped", "mapped_128x32"),
+    ),
     "inverted": (
         lambda rng: layers.inverted_residual(rng, layers.image(1, 32, 14, 14), 192, 32),
         *(("inverted", "expand"), "inverted_8x16"),

@@ -73,6 +73,11 @@ def test_chain_of_narrow_layers(rng):
     check_all(layers.conv(rng, inner, 7), "chain2", T4)
 
 
+@pytest.mark.parametrize(("channels", "units"), [(528, 40), (20, 16)])
+def test_a_formula_on_the_way_into_a_product(rng, channels, units):
+    check_all(layers.excite_and_project(rng, layers.image(3, channels, 5, 9), units), "mapped")
+
+
 def test_inverted_residual(rng):
     check_all(
         layers.inverted_residual(rng, layers.image(2, 24, 9, 17), 144, 24), "inverted", runs=2

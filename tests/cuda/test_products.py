@@ -14,7 +14,7 @@ from tests.cuda import layers
 from tests.cuda.candidates import check, options, program_of
 from tests.support import random_array, var
 
-each_tile = pytest.mark.parametrize("tile", TILES, ids=lambda t: f"{t.rows}x{t.columns}")
+each_tile = pytest.mark.parametrize("tile", TILES, ids=lambda t: t.name)
 
 
 def named(graph, name, device=H100):
@@ -23,7 +23,7 @@ def named(graph, name, device=H100):
 
 
 def of_tile(graph, tile, device=H100):
-    return named(graph, f"gemm_{tile.rows}x{tile.columns}", device)
+    return named(graph, f"gemm_{tile.name}", device)
 
 
 def requantized_dense(rng, rows, depth, units):

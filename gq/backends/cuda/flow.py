@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gq.runtime.program import Program, Step
+from gq.runtime.program import ConvStep, MapStep, Program, Step
 from gq.runtime.views import Buffer, View
 
 
@@ -11,7 +11,15 @@ def is_whole(view: View) -> bool:
     return view.is_dense and view.size == view.buffer.size
 
 
+def pixel_shape(step: ConvStep) -> tuple[int, int, int]:
+    """A convolution's input as (image, pixel, channel)."""
+    batch, height, width, channels = step.image.shape
+    return batch, height * width, channels
+
+
 class Flow:
+    """The questions that a matcher asks of a program."""
+
     def __init__(self, program: Program) -> None:
         self.position = {step: index for index, step in enumerate(program.steps)}
         self._readers = program.readers()
@@ -23,6 +31,14 @@ class Flow:
     def writer(self, view: View) -> Step | None:
         """The step that made `view`, if both see the whole tensor in the same order."""
         return self._writers.get(view.buffer) if is_whole(view) else None
+
+    def conversion(self, step: ConvStep) -> MapStep | None:
+        """The elementwise step that does nothing but make this one's input, pixel by pixel."""
+        before = self.writer(step.image)
+        if not isinstance(before, MapStep) or len(before.outputs) > 1:
+            return None
+        by_pixel = all(view.reshape(pixel_shape(step)) for view in before.inputs)
+        return before if by_pixel and self.hidden([before, step], [step.image]) else None
 
     def hidden(self, steps: Sequence[Step], passed: Sequence[View]) -> frozenset[Buffer]:
         """Of the tensors `passed` between `steps`, those that nothing else needs."""

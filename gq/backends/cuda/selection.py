@@ -13,6 +13,7 @@ from gq.backends.cuda.kernels import (
     gemm,
     hopper,
     inverted,
+    mapped,
     maps,
     plain,
     rows,
@@ -37,7 +38,13 @@ FAMILIES: tuple[Family, ...] = (
     stem.candidates,
     plain.float_candidates,
 )
-MATCHERS: tuple[Matcher, ...] = (stem.fusions, chain.fusions, inverted.fusions, attention.fusions)
+MATCHERS: tuple[Matcher, ...] = (
+    stem.fusions,
+    mapped.fusions,
+    chain.fusions,
+    inverted.fusions,
+    attention.fusions,
+)
 
 
 def trust_estimates(options: Sequence[Candidate]) -> Candidate:

@@ -13,9 +13,8 @@ from gq.backends.cuda.codegen.text import ceil_div, divisor, ints, round_up, tem
 from gq.backends.cuda.driver import Argument, Device, Launch
 from gq.backends.cuda.flow import Flow, has_side_channel
 from gq.backends.cuda.kernels.gemm import BARRIER_LATENCY, SHORT_FORMULA, Tile, epilogue_traffic
-from gq.backends.cuda.kernels.product import Product, is_pointwise
+from gq.backends.cuda.kernels.product import Product, is_pointwise, is_ungrouped
 from gq.backends.cuda.memory import Memory
-from gq.ir.types import BYTE_DTYPES
 from gq.runtime.program import ConvStep, Step
 from gq.runtime.views import Buffer
 
@@ -32,7 +31,6 @@ _TILES = (
 def fusions(last: Step, flow: Flow, device: Device) -> Iterator[Candidate]:
     if not is_ungrouped(last):
         return
-    assert isinstance(last, ConvStep)
     steps = [last]
     while len(steps) < _LONGEST and (earlier := pointwise_source(steps[0], flow)):
         steps.insert(0, earlier)
@@ -44,16 +42,12 @@ def fusions(last: Step, flow: Flow, device: Device) -> Iterator[Candidate]:
         yield from (chain.candidate(device) for chain in chains if chain.fits(device))
 
 
-def is_ungrouped(step: Step | None) -> bool:
-    """Whether it is an 8-bit convolution in which every output channel sees every input one."""
-    return isinstance(step, ConvStep) and step.groups == 1 and step.image.dtype in BYTE_DTYPES
-
-
 def pointwise_source(step: ConvStep, flow: Flow) -> ConvStep | None:
     """If `step` is pointwise, the convolution whose pixels it takes."""
     source = flow.writer(step.image) if is_pointwise(step) else None
-    matches = isinstance(source, ConvStep) and source.shape[-1] == step.image.shape[-1]
-    return source if matches and isinstance(source, ConvStep) else None
+    if isinstance(source, ConvStep) and source.shape[-1] == step.image.shape[-1]:
+        return source
+    return None
 
 
 @dataclass(frozen=True)
@@ -64,7 +58,7 @@ class _Chain:
 
     @property
     def name(self) -> str:
-        return f"chain{len(self.products)}_{self.tile.rows}x{self.tile.columns}"
+        return f"chain{len(self.products)}_{self.tile.name}"
 
     @property
     def widths(self) -> list[int]:

@@ -40,6 +40,10 @@ class Tile:
         return template("Tile", *astuple(self))
 
     @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.columns}" + "_deep" * (self.depth > 256)
+
+    @property
     def warps(self) -> int:
         return self.rows // self.warp_rows * (self.columns // self.warp_columns) * self.slices
 
@@ -87,20 +91,23 @@ TILES = (
     Tile(32, 64, 128, 16, 32, 1, 6),
     Tile(32, 32, 256, 16, 32, 4, 6),
     Tile(16, 32, 256, 16, 32, 4, 8),
+    Tile(16, 32, 512, 16, 32, 8, 4),
     Tile(16, 16, 512, 16, 16, 8, 6),
 )
 
 
 def candidates(step: Step, device: Device) -> Iterator[Candidate]:
     product = Product.of(step)
-    if product is None or product.is_float:
-        return
-    product = with_transposing_loader(product)
+    if product and not product.is_float:
+        yield from tilings(with_transposing_loader(product), device)
+
+
+def tilings(product: Product, device: Device) -> Iterator[Candidate]:
     for tile in TILES:
         if _suits(tile, product):
             gemm = _Gemm(product, tile.fitted(device), 1)
             splits = [n for n in _SPLITS if gemm.tiles * n <= 2 * device.multiprocessors]
-            for count in (1, *(n for n in splits if gemm.steps >= 2 * n)):
+            for count in (1, *(n for n in splits if gemm.steps >= 2 * n and tile.sums <= 64)):
                 yield replace(gemm, splits=count).candidate(device)
 
 
@@ -138,7 +145,8 @@ class _Gemm:
 
     @property
     def name(self) -> str:
-        name = f"gemm_{self.tile.rows}x{self.tile.columns}"
+        family = "mapped" if self.product.producer else "gemm"
+        name = f"{family}_{self.tile.name}"
         return name if self.splits == 1 else f"{name}_split{self.splits}"
 
     @property
@@ -177,7 +185,7 @@ class _Gemm:
 
     def candidate(self, device: Device) -> Candidate:
         seconds = cost.estimate(device, self._work(), self.product.bytes_moved)
-        return Candidate(self.name, (self.product.step,), seconds, self._build)
+        return Candidate(self.name, self.product.steps, seconds, self._build, self.product.hidden)
 
     def _build(self, memory: Memory) -> Launch:
         product, tile = self.product, self.tile
@@ -186,6 +194,8 @@ class _Gemm:
         kind = template("Gemm", tile.type, *sources, "Epilogue", self.splits > 1)
         name = self.name.rstrip("0123456789") if self.splits > 1 else self.name
         definitions = [define_epilogue("Epilogue", space)]
+        if producer := product.a.formula:
+            definitions.append(define_epilogue("Producer", producer, producer.outputs[0].buffer))
         kernel = Kernel(name, "gemm.cuh", definitions, kind, tile.threads, self.resident)
         tiling = (
             divisor(self.down),
@@ -200,9 +210,12 @@ class _Gemm:
         product, tile, space = self.product, self.tile, self.product.space
         depth, outputs = self.steps * tile.depth, tile.rows * tile.columns
         rows, columns = min(tile.rows, space.rows), min(tile.columns, space.columns)
-        copies = depth * (tile.rows / product.a.width + tile.columns / product.b.width)
+        loading = depth * (
+            tile.rows * product.a.instructions + tile.columns * product.b.instructions
+        )
+        loading += 30 * self.steps * tile.threads
         fragments = depth * outputs * (1 / tile.warp_rows + 1 / tile.warp_columns)
-        formula = cost.instruction_count(product.step.formula) + 12 / tile.warp_rows * 4
+        formula = cost.instruction_count(product.step.formula) + 48 / tile.warp_rows
         in_flight = tile.stages if min(product.a.width, product.b.width) >= 4 else 1
         partial = 0 if self.splits == 1 else 4 * outputs * self.splits
         return cost.Work(
@@ -211,7 +224,7 @@ class _Gemm:
             registers=min(tile.sums * 3 // 2 + 72, 255),
             shared_bytes=self.shared_bytes,
             macs=outputs * depth,
-            instructions=6 * copies + outputs * formula * tile.slices + 150 * tile.threads,
+            instructions=loading + outputs * formula * tile.slices + 150 * tile.threads,
             global_traffic=(rows + columns) * min(depth, product.depth)
             + rows * columns * epilogue_traffic(space)
             + partial,

@@ -14,9 +14,15 @@ from gq.backends.cuda.codegen.space import Space
 from gq.backends.cuda.codegen.text import ceil_div, divisor, ints, round_up, template
 from gq.backends.cuda.driver import Argument, Device, Launch
 from gq.backends.cuda.flow import Flow, has_side_channel
-from gq.backends.cuda.kernels.chain import is_ungrouped, pointwise_source
+from gq.backends.cuda.kernels.chain import pointwise_source
 from gq.backends.cuda.kernels.gemm import BARRIER_LATENCY, SHORT_FORMULA, SPLIT_LATENCY, Tile
-from gq.backends.cuda.kernels.product import Product, geometry_argument, is_pointwise, panel_pitch
+from gq.backends.cuda.kernels.product import (
+    Product,
+    geometry_argument,
+    is_pointwise,
+    is_ungrouped,
+    panel_pitch,
+)
 from gq.backends.cuda.kernels.windows import Patch, is_depthwise
 from gq.backends.cuda.memory import Memory
 from gq.runtime.program import ConvStep, Step
@@ -49,7 +55,7 @@ def fusions(last: Step, flow: Flow, device: Device) -> Iterator[Candidate]:
 
 def _expansion(depthwise: ConvStep, flow: Flow) -> Product | None:
     step = flow.writer(depthwise.image)
-    if not is_depthwise(depthwise) or not isinstance(step, ConvStep) or not is_ungrouped(step):
+    if not is_depthwise(depthwise) or not is_ungrouped(step):
         return None
     fits = step.shape[-1] == depthwise.shape[-1] and len(step.outputs) == 1
     product = Product.of(step) if fits and is_pointwise(step) else None

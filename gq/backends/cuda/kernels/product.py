@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeGuard
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from gq.backends.cuda.candidate import bytes_moved
 from gq.backends.cuda.codegen.printer import c_type
 from gq.backends.cuda.codegen.space import VECTOR_BYTES, Space, is_constant, reshaped, vector_width
 from gq.backends.cuda.codegen.text import divisor, ints, round_up, template
+from gq.backends.cuda.cost import instruction_count
 from gq.backends.cuda.driver import Argument
 from gq.backends.cuda.memory import Memory
-from gq.runtime.program import ConvStep, Geometry, MatmulStep, Step
-from gq.runtime.views import View
+from gq.ir.types import BYTE_DTYPES
+from gq.runtime.program import ConvStep, Geometry, MapStep, MatmulStep, Step
+from gq.runtime.views import Buffer, View
 
 # Narrower groups are merged, with zeros between them, until they fill a tensor-core tile.
 _NARROWEST_GROUP = 32
@@ -29,6 +32,12 @@ class Source:
     type: str
     width: int
     argument: Callable[[Memory], Argument]
+    formula: Space | None = None  # what computes it, as the struct "Producer", if it is not stored
+
+    @property
+    def instructions(self) -> float:
+        """Roughly what it takes to bring one byte into shared memory."""
+        return instruction_count(self.formula.formula) if self.formula else 6 / self.width
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,7 @@ class Product:
     b: Source
     depth: int
     space: Space
+    producer: MapStep | None = None  # the step that `a.formula` stands for
 
     @classmethod
     def of(cls, step: Step) -> Product | None:
@@ -51,9 +61,17 @@ class Product:
     def is_float(self) -> bool:
         return self.step.reads[0].dtype == "float32"
 
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (self.producer, self.step) if self.producer else (self.step,)
+
+    @property
+    def hidden(self) -> frozenset[Buffer]:
+        return frozenset([self.producer.outputs[0].buffer] if self.producer else [])
+
     @cached_property
     def bytes_moved(self) -> int:
-        return bytes_moved([self.step])
+        return bytes_moved(self.steps, self.hidden)
 
     @property
     def widest_run(self) -> int:
@@ -89,6 +107,11 @@ def geometry_argument(image: View, geometry: Geometry) -> Argument:
     """The `Geometry` of sources.cuh."""
     pairs = (*image.shape[1:3], *geometry.size, *geometry.strides, *geometry.before)
     return *ints(*pairs, *geometry.dilation), *map(divisor, geometry.output)
+
+
+def is_ungrouped(step: Step | None) -> TypeGuard[ConvStep]:
+    """Whether it is an 8-bit convolution in which every output channel sees every input one."""
+    return isinstance(step, ConvStep) and step.groups == 1 and step.image.dtype in BYTE_DTYPES
 
 
 def is_pointwise(step: ConvStep) -> bool:

@@ -16,9 +16,14 @@ from gq.backends.cuda.codegen.printer import c_type
 from gq.backends.cuda.codegen.space import Space, reshaped
 from gq.backends.cuda.codegen.text import ceil_div, divisor, ints, round_up, template
 from gq.backends.cuda.driver import Argument, Device, Launch
-from gq.backends.cuda.flow import Flow, has_side_channel
+from gq.backends.cuda.flow import Flow, has_side_channel, pixel_shape
 from gq.backends.cuda.kernels.gemm import SHORT_FORMULA
-from gq.backends.cuda.kernels.product import geometry_argument, panel_pitch, weights_argument
+from gq.backends.cuda.kernels.product import (
+    geometry_argument,
+    is_ungrouped,
+    panel_pitch,
+    weights_argument,
+)
 from gq.backends.cuda.memory import Memory
 from gq.ir.types import BYTE_DTYPES
 from gq.runtime.body import copy_formula
@@ -41,8 +46,7 @@ def fusions(last: Step, flow: Flow, device: Device) -> Iterator[Candidate]:
     conv = flow.writer(pool.image) if pool else last
     if not _is_stem(conv) or (pool and not _pools_all_of(pool, conv)):
         return
-    before = flow.writer(conv.image)
-    convert = before if _is_conversion(before, conv, flow) else None
+    convert = flow.conversion(conv)
     steps = [step for step in (convert, conv, pool) if step]
     passed = [conv.image] * bool(convert) + ([pool.image] if pool else [])
     hidden = flow.hidden(steps, passed)
@@ -51,11 +55,11 @@ def fusions(last: Step, flow: Flow, device: Device) -> Iterator[Candidate]:
 
 
 def _is_stem(step: Step | None) -> TypeGuard[ConvStep]:
-    if not isinstance(step, ConvStep) or step.image.dtype not in BYTE_DTYPES:
+    if not is_ungrouped(step):
         return False
     g = step.geometry
     small = 1 < max(g.size) <= _LARGEST_WINDOW and max(g.strides) <= _LARGEST_STRIDE
-    return small and g.dilation == (1, 1) and step.groups == 1 and step.image.shape[-1] <= 4
+    return small and g.dilation == (1, 1) and step.image.shape[-1] <= 4
 
 
 def _is_small_max_pool(step: Step) -> TypeGuard[PoolStep]:
@@ -68,18 +72,6 @@ def _is_small_max_pool(step: Step) -> TypeGuard[PoolStep]:
 def _pools_all_of(pool: PoolStep, conv: ConvStep) -> bool:
     shape = (conv.shape[0], *conv.geometry.output, conv.shape[-1])
     return pool.image.shape == shape and pool.image.dtype in BYTE_DTYPES and len(conv.outputs) == 1
-
-
-def _is_conversion(step: Step | None, conv: ConvStep, flow: Flow) -> TypeGuard[MapStep]:
-    if not isinstance(step, MapStep) or len(step.outputs) > 1:
-        return False
-    fits = all(view.reshape(_pixels(conv)) for view in step.inputs)
-    return fits and bool(flow.hidden([step, conv], [conv.image]))
-
-
-def _pixels(conv: ConvStep) -> tuple[int, int, int]:
-    batch, height, width, channels = conv.image.shape
-    return batch, height * width, channels
 
 
 def _tilings(
@@ -207,7 +199,7 @@ class _Stem:
 
     def _conversion(self) -> Space:
         """The formula that makes each input pixel: a plain copy if there is no step for it."""
-        image, shape = self.conv.image, _pixels(self.conv)
+        image, shape = self.conv.image, pixel_shape(self.conv)
         if self.convert:
             return Space.of(self.convert, 1, lambda view: reshaped(view, shape)).with_run(4)
         pixels = (reshaped(image, shape),)
