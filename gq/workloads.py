@@ -12,6 +12,7 @@ import numpy as np
 
 from gq import ops
 from gq.errors import ConfigError, GraphError
+from gq.formats.limits import check_type
 from gq.ir import Call, Constant, Expr, Function, IRModule, TensorType, Var, dims
 
 _SHIFT = 32
@@ -120,6 +121,7 @@ def random_inputs(function: Function, sizes: Mapping[str, int]) -> dict[str, np.
 
 
 def _weights(*shape: int) -> Constant:
+    check_type(Var("weights", TensorType(shape, "int8")))
     return Constant(np.random.default_rng(1).integers(-127, 128, shape, np.int8))
 
 

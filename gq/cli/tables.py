@@ -65,10 +65,14 @@ def print_comparison(comparison: Comparison) -> None:
     say(f"On {comparison.samples} samples:")
     print_table(comparison_page.OUTPUT_COLUMNS, comparison_page.output_rows(comparison))
     say()
-    say(f"On {comparison.layer_samples} samples, the layer that adds the most error first:")
-    print_table(comparison_page.LAYER_COLUMNS, map(comparison_page.layer_row, comparison.layers))
-    say()
-    say(comparison_page.EXPLANATION)
+    if comparison.layers:
+        say(f"On {comparison.layer_samples} samples, the layer that adds the most error first:")
+        rows = map(comparison_page.layer_row, comparison.layers)
+        print_table(comparison_page.LAYER_COLUMNS, rows)
+        say()
+        say(comparison_page.EXPLANATION)
+    else:
+        say("No int8 layer has the name of a layer in the float model, so none is ranked.")
     for layer, reason in comparison.float_layers.items():
         say(f"left in float: {layer}: {reason}")
 
@@ -97,7 +101,7 @@ def print_outputs(path: Path) -> None:
     with open_npz(path) as arrays:
         for name, array in arrays.items():
             say(f"{name}: {array.dtype} {_shape(array.shape)}")
-            if len(array.shape) == 2:
+            if len(array.shape) == 2 and array.dtype.kind == "f":
                 for index, row in enumerate(next(array.blocks(array.shape, _SHOWN_ROWS))):
                     best = np.argsort(row)[::-1][:_SHOWN_VALUES]
                     say(f"  sample {index}: " + ", ".join(f"[{i}] {row[i]:.4g}" for i in best))

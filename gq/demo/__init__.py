@@ -44,19 +44,22 @@ def run_demo(
 ) -> dict[str, Outcome]:
     """Load, quantize, save, load again and run; the outcomes are keyed "float" and "int8"."""
     calibration, images, labels = load_digits()
-    models = {"float": gq.load(MODEL_FILE)}
-    models["int8"] = gq.quantize(models["float"], dataset=calibration, progress=progress)
-    outcomes = {}
-    for done, (name, model) in enumerate(models.items()):
-        progress("Compiling and timing", done, len(models))
+
+    def outcome(model: IRModule) -> Outcome:
+        progress("Compiling and timing", 0, None)
         saved, file_bytes = _through_a_file(model)
         engine = gq.build(saved, device, threads)
         correct = int((engine(images).argmax(1) == labels).sum())
         seconds = None
         if engine.device != "emulator":
             seconds = statistics.median(engine.time({"image": images}, _TIMED_RUNS))
-        outcomes[name] = Outcome(engine.device, correct, len(labels), file_bytes, seconds)
-    return outcomes
+        return Outcome(engine.device, correct, len(labels), file_bytes, seconds)
+
+    model = gq.load(MODEL_FILE)
+    return {
+        "float": outcome(model),
+        "int8": outcome(gq.quantize(model, dataset=calibration, progress=progress)),
+    }
 
 
 def _through_a_file(model: IRModule) -> tuple[IRModule, int]:

@@ -13,10 +13,14 @@ from gq.files import replacing
 from gq.formats.datasets import Dataset
 from gq.formats.models import load
 from gq.ir import IRModule
+from gq.ir.types import compatible
+from gq.jobs.splitting import leads_with_samples
 from gq.progress import Progress, silent
+from gq.quantization import layer_errors
+from gq.quantization.noise import Tally
 
 LAYER_SAMPLES = 16
-_BATCH = 4
+_LAYER_BATCH = 2  # every layer's operands are held at once
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,6 @@ def compare(
     progress: Progress = silent,
 ) -> Comparison:
     """Measure the outputs on all of `dataset`, and each layer on `layer_samples` spread over it."""
-    from gq.quantization import layer_errors
-
     if layer_samples < 1:
         raise ConfigError("the layers need at least one sample")
     exact, int8 = load(original), load(quantized)
@@ -98,7 +100,7 @@ def _check_pair(exact: IRModule, int8: IRModule) -> None:
     if "quantization" in exact.attrs and "quantization" not in int8.attrs:
         raise InputError("the float model comes first, and the quantized one second")
     first, second = ((list(m.main.input_types), m.main.output_names) for m in (exact, int8))
-    if first != second or exact.main.ret_type != int8.main.ret_type:
+    if first != second or not compatible(exact.main.ret_type, int8.main.ret_type):
         raise InputError(
             f"these are not two forms of one model: one is {exact.main!r} and the other "
             f"{int8.main!r}; give the float model that was quantized"
@@ -109,7 +111,7 @@ def _layer_batches(
     data: Dataset, chosen: range, progress: Progress
 ) -> Iterator[dict[str, np.ndarray]]:
     done = 0
-    for batch in data.batches(_BATCH, chosen):
+    for batch in data.batches(_LAYER_BATCH, chosen):
         progress("Comparing layers", done, len(chosen))
         yield batch.arrays
         done += batch.count
@@ -119,37 +121,35 @@ def _output_errors(
     exact: IRModule, int8: IRModule, data: Dataset, device: str, progress: Progress
 ) -> list[OutputError]:
     engines = build(exact, device), build(int8, device)
-    tallies = {name: _Tally() for name in exact.main.output_names}
+    tallies = {name: _OutputTally() for name in exact.main.output_names}
     done = 0
     for batch in data.batches():
         progress("Comparing outputs", done, len(data))
         wanted, actual = (engine.run(batch.arrays) for engine in engines)
-        for name, tally in tallies.items():
-            tally.add(wanted[name], actual[name])
+        for name, has_samples in zip(tallies, leads_with_samples(exact.main), strict=True):
+            real = slice(batch.count) if has_samples and batch.filler else ...
+            tallies[name].add(wanted[name][real], actual[name][real])
         done += batch.count
     return [tally.result(name) for name, tally in tallies.items()]
 
 
-class _Tally:
+class _OutputTally(Tally):
     def __init__(self) -> None:
-        self.signal = self.noise = self.largest = 0.0
+        super().__init__()
+        self.largest = 0.0
         self.rows = self.agreeing = 0
 
-    def add(self, wanted: np.ndarray, actual: np.ndarray) -> None:
-        if wanted.shape != actual.shape:  # such as another number of detections
-            actual = np.zeros_like(wanted)
-        finite = np.isfinite(wanted)
-        signal = wanted[finite].astype(np.float64)
-        error = np.nan_to_num(actual[finite] - signal, nan=np.inf, posinf=np.inf, neginf=np.inf)
-        self.signal += signal @ signal
-        self.noise += error @ error
-        self.largest = max(self.largest, np.abs(error).max(initial=0))
-        if wanted.ndim == 2 and wanted.shape[1] > 1:
-            self.rows += len(wanted)
-            self.agreeing += int((wanted.argmax(1) == actual.argmax(1)).sum())
+    def add(self, exact: np.ndarray, actual: np.ndarray) -> None:
+        if exact.shape != actual.shape:  # such as another number of detections
+            actual = np.zeros_like(exact)
+        super().add(exact, actual)
+        finite = np.isfinite(exact)
+        error = np.subtract(actual[finite], exact[finite], dtype=np.float64)
+        self.largest = float(np.abs(error).max(initial=self.largest))
+        if exact.dtype.kind == "f" and exact.ndim == 2 and exact.shape[1] > 1:
+            self.rows += len(exact)
+            self.agreeing += int((exact.argmax(1) == actual.argmax(1)).sum())
 
     def result(self, name: str) -> OutputError:
-        with np.errstate(divide="ignore"):
-            sqnr = 10 * np.log10(self.signal / self.noise) if self.noise else np.inf
         agreement = self.agreeing / self.rows if self.rows else None
-        return OutputError(name, float(sqnr), float(self.largest), agreement)
+        return OutputError(name, self.sqnr_db, self.largest, agreement)

@@ -46,7 +46,7 @@ def layer_row(layer: LayerReport) -> list[str]:
 
 
 def decibels(value: float) -> str:
-    return "exact" if value == math.inf else f"{value:.1f} dB"
+    return f"{value:.1f} dB"
 
 
 def comparison_page(comparison: Comparison) -> str:

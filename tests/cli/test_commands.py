@@ -244,6 +244,7 @@ def test_a_mistake_gives_one_message_and_spares_the_earlier_output(cli, command,
         ("bench model.gq --batch 1,x", "--batch takes numbers"),
         ("bench model.gq --size tokens=3", "no dimension 'tokens'"),
         ("bench conv2d", "c=N h=N k=N r=N [w=N]"),
+        ("bench dense:n=99999,k=99999", "limit"),
         ("bench dense:n=3", "dense takes n=N k=N [m=N]"),
     ],
 )
