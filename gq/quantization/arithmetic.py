@@ -8,6 +8,7 @@ import numpy as np
 from gq import ops
 from gq.ir import Call, Expr, Literal
 from gq.ops.base import limits
+from gq.ops.fixed_point import fixed_point
 from gq.quantization.config import QConfig
 from gq.quantization.scaled import Encode, Scaled, Sum, Term, compact, constant
 
@@ -27,19 +28,17 @@ def requantize(value: Sum, encode: Encode, config: QConfig) -> Expr | None:
         terms = [replace(t, scale=compact(t.scale.astype(np.float32))) for t in steps.terms]
         steps = replace(steps, terms=terms)
     low, high = _bounds(value, encode)
-    first = steps.terms[0]
-    is_same_grid = len(steps.terms) == 1 and first.values.dtype == encode.dtype
-    if is_same_grid and (first.scale == 1).all() and np.abs(steps.offset).max() < 1e-6:
-        if first.reach <= encode.high and (low == encode.low).all() and (high == encode.high).all():
-            return first.values
+    if _is_on_the_grid(steps, encode) and (low == encode.low).all() and (high == encode.high).all():
+        return steps.terms[0].values
     shift, is_pure = _choose_shift(steps, config)
-    if shift.min() < 0 or steps.times(2.0**shift).largest >= 2**62:
+    fixed = steps.times(2.0**shift)
+    if fixed.largest >= 2**62 or any(np.abs(t.scale).max() >= 2**31 - 0.5 for t in fixed.terms):
         return None
     half = 0.5 if config.round_for_shift or not is_pure else 0
-    offset = np.floor(steps.offset * 2.0**shift + half * 2.0**shift)
+    offset = np.floor(fixed.offset + half * 2.0**shift)
     pairs: list[Expr] = []
-    for term in steps.terms:
-        pairs += [term.values, constant(np.floor(term.scale * 2.0**shift + 0.5), "int32")]
+    for term in fixed.terms:
+        pairs += [term.values, constant(np.floor(term.scale + 0.5), "int32")]
     if config.rounding == "TONEAREST" and not is_pure:
         pairs += _less_one_if_negative(offset - half * 2.0**shift, pairs)
     op = ops.Requantize(encode.dtype, int(low.min()), int(high.max()))
@@ -106,6 +105,14 @@ def _real_value(term: Term) -> Expr:
     return ops.Dequantize()(term.values, scale, constant(0, "int32"))
 
 
+def _is_on_the_grid(steps: Sum, encode: Encode) -> bool:
+    first, *others = steps.terms
+    fits = first.values.dtype == encode.dtype and first.reach <= encode.high
+    return (
+        fits and not others and np.allclose(first.scale, 1, 1e-9) and np.allclose(steps.offset, 0)
+    )
+
+
 def _bounds(value: Sum, encode: Encode) -> tuple[np.ndarray, np.ndarray]:
     """The value's own clip, on the integer grid and within its range."""
     ends = [bound * encode.factor + encode.offset for bound in (value.low, value.high)]
@@ -124,8 +131,7 @@ def _choose_shift(steps: Sum, config: QConfig) -> tuple[np.ndarray, bool]:
         shift = np.maximum(1 - exponents.min(0), 0)
         if (exponents + shift).max() <= 31 and shift.max() <= _LONGEST_SHIFT:
             return compact(shift), True
-    # The largest multiplier gets 31 bits, even where rounding carries into the next power of two.
-    shift = 31 - np.frexp(ratios.max(0) * (1 + 2.0**-32))[1]
+    shift = np.where(ratios.max(0) > 0, fixed_point(ratios.max(0))[1], _LONGEST_SHIFT)
     if config.integer_sections:
         room = 61 - math.frexp(steps.largest)[1]
         return compact(np.minimum(shift, min(_LONGEST_SHIFT, max(room, 0)))), False

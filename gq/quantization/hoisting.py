@@ -1,4 +1,4 @@
-"""Moving a rounding toward the kernel that computes its operand, so that floats are never stored."""
+"""Moving a rounding toward the kernel that computes its operand, so that no float is stored."""
 
 import numpy as np
 

@@ -37,7 +37,7 @@ class Statistics:
 
     @property
     def is_finite(self) -> bool:
-        """False too for values so large that they are masks, or for a tensor that was never seen."""
+        """False too for values so large that they are masks, and if none were seen."""
         return bool(self.extremes.count and (np.abs(self.extremes.peaks()) < 1e15).all())
 
 
