@@ -16,7 +16,7 @@ _TEMPORARY: ContextVar[Mapping[tuple[str, str], Any]] = ContextVar(
 
 
 def register_op_attr(op_name: str, attr_key: str, value: Any = None, level: int = 10) -> Any:
-    """Attach `value` to an operator; without it, this is a decorator. The last one wins."""
+    """Attach `value` to an operator, or decorate it. The last one wins, whatever its `level`."""
 
     def register(value: Any) -> Any:
         _REGISTERED[op_name, attr_key] = value

@@ -22,15 +22,15 @@ class _Branch:
 
     nodes: list[Call]
     signatures: list[Hashable]  # equal where two branches can share the call
-    is_whole: bool  # no elementwise work follows
 
 
 def combine_parallel(
-    body: Expr, chosen: Callable[[Call], bool], min_branches: int, whole_only: bool = False
+    body: Expr, chosen: Callable[[Call], bool], min_branches: int, free_only: bool = False
 ) -> Expr:
     """Combine `chosen` layers, with as much of their epilogues as they have in common.
 
-    With `whole_only`, they are combined only if that is all of it, so no fusion is lost.
+    With `free_only`, that must be all of them, and only matrix products may read the slices. Then
+    no fusion is lost and no slice is copied.
     """
     order = post_order(body)
     users = find_users(order)
@@ -39,8 +39,8 @@ def combine_parallel(
         axes = channel_axes(node)
         if isinstance(node, Call) and axes and chosen(node) and _can_widen(node, axes):
             branch = _follow(node, axes, users)
-            if branch.is_whole or not whole_only:
-                families[tuple(branch.signatures[: None if whole_only else 1])].append(branch)
+            if not free_only or _is_read_in_place(branch.nodes[-1], users):
+                families[tuple(branch.signatures[: None if free_only else 1])].append(branch)
 
     places: dict[Expr, tuple[list[_Branch], int, int]] = {}
     for family in families.values():
@@ -82,8 +82,20 @@ def _follow(layer: Call, axes: ChannelAxes, users: Mapping[Expr, list[Expr]]) ->
             break
         nodes.append(user)
         signatures.append(signature)
-    kinds = (user.op.kind for user in readers if isinstance(user, Call))
-    return _Branch(nodes, signatures, Kind.ELEMENTWISE not in kinds)
+    return _Branch(nodes, signatures)
+
+
+def _is_read_in_place(node: Expr, users: Mapping[Expr, list[Expr]]) -> bool:
+    """True if every path from `node` leads through views to a product, which takes any strides."""
+    waiting = [node]
+    while waiting:
+        readers = users[waiting.pop()]
+        views = [x for x in readers if isinstance(x, Call) and x.op.kind is Kind.VIEW]
+        products = [x for x in readers if isinstance(x, Call) and isinstance(x.op, ops.BatchMatmul)]
+        if not readers or len(views) + len(products) < len(readers):
+            return False
+        waiting += views
+    return True
 
 
 def _signature(node: Call, previous: Expr, axis: int) -> Hashable:

@@ -1,13 +1,16 @@
 """The passes that `quantize`, `build` and `optimize` run. Only the last heeds a `PassContext`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gq import ops
-from gq.ir import Call, Constant, Expr, Function, IRModule
+from gq.ir import Call, Constant, Expr, Function, IRModule, Var
 from gq.passes import algebra, canonical, parallel, scales, standard
 from gq.passes.binding import bind_params_by_name
+from gq.passes.channels import channel_axes
 from gq.passes.folding import fold_call
 from gq.passes.inlining import inline_everything
 from gq.passes.manager import Pass, PassContext, Sequential, body_pass
@@ -15,10 +18,6 @@ from gq.passes.standard import rule_pass
 from gq.passes.views import sink_views
 
 Params = Mapping[str, Any] | None
-# Folding forward would undo the normalisation of the very tensors that get quantized.
-_FOLD_SCALES = body_pass(
-    "BackwardFoldScaleAxis", 3, partial(scales.fold_scales_backward, constants_only=True)
-)
 
 
 def simplify(module: IRModule, params: Params = None) -> IRModule:
@@ -32,13 +31,13 @@ def simplify(module: IRModule, params: Params = None) -> IRModule:
     passes = [
         *_inference_form(),
         standard.FoldExplicitPadding(),
-        _FOLD_SCALES,
+        _fold_scales(_has_constant_parameters),
         standard.SimplifyExpr(),
         body_pass("ExpandConvTranspose", 0, canonical.expand_transposed_convolutions),
         rule_pass("PlainLayers", 0, *plain_layers, algebra.merge_views),
         body_pass("SinkViews", 0, sink_views),
         standard.FoldConstant(),
-        _FOLD_SCALES,
+        _fold_scales(_has_constant_parameters),
         standard.SimplifyExpr(),
     ]
     return _run(passes, module, params)
@@ -49,8 +48,8 @@ def prepare(module: IRModule, params: Params = None) -> IRModule:
     passes = [
         *_inference_form(),
         standard.FoldExplicitPadding(),
-        _FOLD_SCALES,
-        body_pass("MergeBiases", 0, lambda body: algebra.merge_constants(body, _is_float_layer)),
+        _fold_scales(lambda node: _has_constant_parameters(node) and not _sums_exactly(node)),
+        body_pass("MergeBiases", 0, lambda body: algebra.merge_constants(body, _rounds_anyway)),
         body_pass("CombineProjections", 0, _combine_projections),
     ]
     return _run(passes, module, params)
@@ -106,9 +105,29 @@ def _combine_projections(body: Expr) -> Expr:
         is_dense = isinstance(layer.op, ops.Dense) and isinstance(layer.args[1], Constant)
         return is_dense and layer.type.is_integer
 
-    return parallel.combine_parallel(body, is_projection, min_branches=2, whole_only=True)
+    return parallel.combine_parallel(body, is_projection, min_branches=2, free_only=True)
 
 
-def _is_float_layer(node: Expr) -> bool:
-    is_layer = isinstance(node, Call) and isinstance(node.op, ops.MatrixOp | ops.ConvTranspose)
-    return is_layer and node.args[0].type.is_float
+def _fold_scales(crosses: Callable[[Expr], bool]) -> Pass:
+    # Folding forward would undo the normalisation of the very tensors that get quantized.
+    fold = partial(scales.fold_scales_backward, crosses=crosses)
+    return body_pass("BackwardFoldScaleAxis", 3, fold)
+
+
+def _has_constant_parameters(node: Expr) -> bool:
+    """A weight or bias that is an input would have to be scaled in every run."""
+    parameters = node.args[1:] if channel_axes(node) else node.args
+    return not any(isinstance(parameter, Var) for parameter in parameters)
+
+
+def _sums_exactly(node: Expr) -> bool:
+    """True for a layer whose weights are whole numbers, as in a simulated integer model."""
+    weight = node.args[1] if channel_axes(node) else None
+    if not isinstance(weight, Constant):
+        return False
+    # The first filter alone settles it for almost every float layer.
+    return all(np.array_equal(part, np.rint(part)) for part in (weight.data[:1], weight.data))
+
+
+def _rounds_anyway(node: Expr) -> bool:
+    return bool(channel_axes(node)) and node.type.is_float and not _sums_exactly(node)

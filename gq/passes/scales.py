@@ -1,6 +1,6 @@
 """Folding a constant factor for each channel into the weights of a float layer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,18 +25,13 @@ class _Path:
         return bool(np.isfinite(factors).all() and (not self.needs_positive or factors.min() > 0))
 
 
-def fold_scales_backward(body: Expr, constants_only: bool = False) -> Expr:
-    """`(conv(x, w) + b) * s` becomes `conv(x, w * s) + b * s`.
-
-    With `constants_only`, a `w` or `b` that is an input stays, since it would be scaled each run.
-    """
+def fold_scales_backward(body: Expr, crosses: Callable[[Expr], bool] = lambda _: True) -> Expr:
+    """`(conv(x, w) + b) * s` becomes `conv(x, w * s) + b * s`, through the nodes it `crosses`."""
     order = post_order(body)
     users = find_users(order)
     paths: dict[Expr, _Path] = {}
     for node in order:
-        if constants_only and any(isinstance(arg, Var) for arg in _parameters(node)):
-            continue
-        if len(users[node]) == 1 and (path := _path_to_producers(node, paths)):
+        if len(users[node]) == 1 and (path := _path_to_producers(node, paths)) and crosses(node):
             paths[node] = path
     owed: dict[Expr, np.ndarray] = {}  # the factors that a node's new value must include
     folded: dict[Expr, Expr] = {}  # each multiply that goes, with the operand that stands for it
@@ -91,10 +86,6 @@ def fold_scales_forward(body: Expr) -> Expr:
         return node.with_args(args)
 
     return rebuild(body, visit)
-
-
-def _parameters(node: Expr) -> tuple[Expr, ...]:
-    return node.args[1:] if channel_axes(node) else node.args
 
 
 def _path_to_producers(node: Expr, paths: dict[Expr, _Path]) -> _Path | None:

@@ -108,6 +108,18 @@ def test_the_synthetic_network_quantizes_in_every_mode(rng, mode):
     assert "int8" in int8.astext() and abs(actual - expected).max() < 0.15
 
 
+@pytest.mark.parametrize("options", [{}, {"preset": "relay", "weight_scale": "max"}])
+def test_a_built_simulation_equals_the_built_integer_model(rng, options):
+    x = gq.var("data", shape=(4, 16))
+    module, params = create_workload(nn.dense(x, gq.var("weight"), 5))
+    data = rng.normal(size=(4, 16)).astype(np.float32)
+    configs = (
+        gq.qconfig(do_simulation=on, skip_dense_layer=False, **options) for on in (False, True)
+    )
+    engines = (gq.build(gq.quantize(module, params, data, c), "reference") for c in configs)
+    np.testing.assert_array_equal(*(engine(data) for engine in engines))
+
+
 def test_the_resnet_has_the_well_known_cost():
     network = gq.testing.resnet.get_net(1, 1000, num_layers=18)
     assert gq.analysis.get_total_mac_number(network) == 1_814_073_344

@@ -206,6 +206,12 @@ def test_build_scales_no_weights_that_are_inputs():
     assert apply(graph, T.FoldScaleAxis()).main.body.op.name == "nn.dense"
 
 
+def test_build_keeps_the_bits_of_a_simulated_integer_layer(rng):
+    sums = nn.dense(gq.round(image() * 20), gq.const(rng.integers(-127, 128, (6, 6)), "float32"))
+    graph = (sums + weights(6) + weights(6, seed=1)) * weights(6)
+    assert apply(graph, prepare).main.body is graph
+
+
 def projections(rng, last):
     q = gq.var("q", shape=("batch", 5, 16), dtype="uint8")
     row_scale = gq.var("scale", shape=("batch", 5, 1))
@@ -215,14 +221,20 @@ def projections(rng, last):
         yield last(real, index)
 
 
+def attention(q, k, v):
+    scores = nn.batch_matmul(q, k).astype("uint8")
+    return nn.batch_matmul(scores, v, transpose_b=False)
+
+
 @pytest.mark.parametrize(
-    ("last", "layers"),
+    ("last", "reader", "layers"),
     [
-        (lambda x, index: x.astype("int8"), 1),
-        (lambda x, index: x.astype("int8" if index else "uint8"), 2),
-        (lambda x, index: x + gq.exp(gq.var(f"r{index}", shape=x.shape)), 3),
+        (lambda x, index: x.astype("int8"), attention, 1),
+        (lambda x, index: x.astype("int8" if index else "uint8"), attention, 2),
+        (lambda x, index: (x + -gq.var(f"r{index}", shape=x.shape)).astype("int8"), attention, 3),
+        (lambda x, index: x.astype("int8"), lambda *results: gq.Tuple(results), 3),
     ],
 )
-def test_build_merges_integer_projections_only_with_their_whole_epilogues(rng, last, layers):
-    graph = gq.Tuple([x + 1 for x in projections(rng, last)])
+def test_build_merges_integer_projections_where_that_saves_launches(rng, last, reader, layers):
+    graph = reader(*projections(rng, last))
     assert counts(apply(graph, prepare, tolerance=0))["nn.dense"] == layers
