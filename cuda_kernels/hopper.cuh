@@ -8,18 +8,27 @@
 #include "launch.cuh"
 #include "tile.cuh"
 
-// A warpgroup has Slabs x 64 rows, and a team is Groups warpgroups one below the other.
-template <int Slabs, int Columns, int Groups, int Teams, int Registers>
+// A warpgroup has Slabs x 64 rows by Width columns, and a team is Down x Across warpgroups.
+template <int Slabs, int Width, int Down, int Across, int Teams, int Registers>
 struct HopperTile {
-  static constexpr int SLABS = Slabs, COLUMNS = Columns, GROUPS = Groups, TEAMS = Teams;
-  static constexpr int ROWS = 64 * Slabs * Groups, TEAM_WARPS = 4 * Groups;
-  static constexpr int REGISTERS = Registers, PRODUCER_REGISTERS = Groups * Teams == 2 ? 40 : 32;
+  static constexpr int SLABS = Slabs, WIDTH = Width, ROWS = 64 * Slabs * Down, COLUMNS = Width * Across;
+  static constexpr int TEAMS = Teams, GROUPS = Down * Across, TEAM_WARPS = 4 * GROUPS;
+  static constexpr int REGISTERS = Registers, PRODUCER_REGISTERS = GROUPS * Teams == 2 ? 40 : 32;
+
+  // Where a warpgroup's part of the tile starts.
+  struct Part {
+    int row, column;
+  };
+
+  GQ_DEVICE static Part part(int group) {
+    return {group / Across % Down * Slabs * 64, group % Across * Width};
+  }
 
   // A warp has 16 rows of each slab.
-  struct Sums : WarpSums<16 * Slabs, Columns> {
+  struct Sums : WarpSums<16 * Slabs, Width> {
     GQ_DEVICE static int row(int i) { return i / 2 * 64 + i % 2 * 8 + lane_index() / 4; }
-    GQ_DEVICE i32* slab(int i) { return this->quads[i * Columns / 8]; }
-    GQ_DEVICE void pin() { ptx::pin_registers<Slabs * Columns / 2>(slab(0)); }
+    GQ_DEVICE i32* slab(int i) { return this->quads[i * Width / 8]; }
+    GQ_DEVICE void pin() { ptx::pin_registers<Slabs * Width / 2>(slab(0)); }
   };
 };
 
@@ -112,7 +121,7 @@ struct HopperGemm {
       if (threadIdx.x == 0) produce();
     } else {
       ptx::claim_registers<Tile::REGISTERS>();
-      consume((group - 1) / Tile::GROUPS, (group - 1) % Tile::GROUPS * Tile::SLABS * 64);
+      consume((group - 1) / Tile::GROUPS, Tile::part(group - 1));
     }
   }
 
@@ -121,6 +130,7 @@ struct HopperGemm {
   static constexpr int RIGHT_BYTES = Tile::COLUMNS * Depth;
   static_assert(RESIDENT || A::TAPS == 1, "a stage holds the weights of one tap only");
   using Sums = typename Tile::Sums;
+  using Part = typename Tile::Part;
 
   // What the sums and the operands loaded ahead may take. Unless the constants of all columns fit,
   // those of one run need room beside them.
@@ -128,6 +138,10 @@ struct HopperGemm {
   static constexpr u32 ONE_RUN = sizeof(typename Epilogue::Columns);
   static constexpr bool ALL_FITS = WarpEpilogue<Sums, Epilogue, ROOM>::EARLY_COLUMNS;
   using Finisher = WarpEpilogue<Sums, Epilogue, ALL_FITS ? ROOM : ROOM - ONE_RUN>;
+
+  GQ_DEVICE TileOrder::Place locate(i32 tile) const {
+    return tiles.place<Tile>(upcoming.ordered(tile, tiles.count));
+  }
 
   GQ_DEVICE void prepare() const {
     ptx::prefetch_tensor_map(a.map);
@@ -145,7 +159,7 @@ struct HopperGemm {
   }
 
   GQ_DEVICE void load_weights() const {
-    auto reader = b.start(0, tiles.place<Tile>(blockIdx.x).left);
+    auto reader = b.start(0, locate(blockIdx.x).left);
     ptx::mbarrier_arrive_expecting(Ring::weights_loaded(), ring.weight_bytes);
 #pragma unroll 1
     for (i32 offset = 0; offset < ring.weight_bytes; offset += RIGHT_BYTES) {
@@ -157,7 +171,7 @@ struct HopperGemm {
     Ring::Slot slot{0, 0};
 #pragma unroll 1
     for (i32 tile = blockIdx.x; tile < tiles.count; tile += gridDim.x) {
-      const auto place = tiles.place<Tile>(tile);
+      const auto place = locate(tile);
       auto left = a.start(place.batch, place.top);
       auto right = b.start(place.batch, place.left);
 #pragma unroll 1
@@ -171,9 +185,9 @@ struct HopperGemm {
     }
   }
 
-  GQ_DEVICE void consume(int team, int first_row) const {
-    const int warp_row = first_row + threadIdx.x / ptx::WARP_SIZE % 4 * 16;
-    Finisher finisher(epilogue, 0, 0, tiles.place<Tile>(blockIdx.x).left);
+  GQ_DEVICE void consume(int team, Part part) const {
+    const int warp_row = part.row + threadIdx.x / ptx::WARP_SIZE % 4 * 16;
+    Finisher finisher(epilogue, 0, 0, locate(blockIdx.x).left + part.column);
     if (RESIDENT) finisher.preload_columns();
     await_inputs(upcoming);
     if (RESIDENT) ptx::mbarrier_wait(Ring::weights_loaded(), 0);
@@ -182,21 +196,23 @@ struct HopperGemm {
     u32 parity = team == 0;
 #pragma unroll 1
     for (i32 turn = team; blockIdx.x + turn * gridDim.x < tiles.count; turn += Tile::TEAMS) {
-      const auto place = tiles.place<Tile>(blockIdx.x + turn * gridDim.x);
-      finisher.batch = place.batch, finisher.top = place.top + warp_row, finisher.left = place.left;
+      const auto place = locate(blockIdx.x + turn * gridDim.x);
+      finisher.batch = place.batch;
+      finisher.top = place.top + warp_row;
+      if (!RESIDENT) finisher.left = place.left + part.column;
       if (!RESIDENT) finisher.preload_columns();
       finisher.preload_elements();
       // A parity tells only one lap from the next, so no team may look at the ring out of turn.
       if (Tile::TEAMS > 1) ptx::mbarrier_wait(Ring::turn(team), parity);
       parity ^= 1;
-      multiply(sums, ring.slot(turn * steps), first_row, Ring::turn((team + 1) % Tile::TEAMS));
+      multiply(sums, ring.slot(turn * steps), part, Ring::turn((team + 1) % Tile::TEAMS));
       if constexpr (Mode == Right::plain && Epilogue::RUN == 8) exchange_columns(sums);
       finisher.finish(sums);
     }
   }
 
   // One stage's products stay in flight while those of the next are issued.
-  GQ_DEVICE void multiply(Sums& sums, Ring::Slot slot, int first_row, u64* next_turn) const {
+  GQ_DEVICE void multiply(Sums& sums, Ring::Slot slot, Part part, u64* next_turn) const {
     const bool signals = lane_index() == 0;
     i32 previous = 0;
     sums.pin();
@@ -204,7 +220,7 @@ struct HopperGemm {
     for (i32 step = 0; step < steps; ++step, ring.advance(slot)) {
       ptx::mbarrier_wait(Ring::filled(slot.stage), slot.lap);
       ptx::wgmma_fence();
-      multiply_stage(sums, ring.stage(slot.stage), first_row, step);
+      multiply_stage(sums, ring.stage(slot.stage), part, step);
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
       if (signals && step > 0) ptx::mbarrier_arrive(Ring::emptied(previous));
@@ -216,17 +232,17 @@ struct HopperGemm {
     if (signals) ptx::mbarrier_arrive(Ring::emptied(previous));
   }
 
-  GQ_DEVICE void multiply_stage(Sums& sums, const u8* stage, int first_row, i32 step) const {
+  GQ_DEVICE void multiply_stage(Sums& sums, const u8* stage, Part part, i32 step) const {
 #pragma unroll
     for (int tap = 0; tap < A::TAPS; ++tap) {
       const u8* columns =
           RESIDENT ? Ring::weights() + (tap * steps + step) * RIGHT_BYTES : stage + ring.left_bytes;
-      const u64 left = ptx::tile_descriptor<Depth>(stage + (first_row + a.tap_row(tap)) * Depth);
-      const u64 right = ptx::tile_descriptor<Depth>(columns);
+      const u64 left = ptx::tile_descriptor<Depth>(stage + (part.row + a.tap_row(tap)) * Depth);
+      const u64 right = ptx::tile_descriptor<Depth>(columns + part.column * Depth);
 #pragma unroll
       for (int i = 0; i < Depth / MMA_DEPTH * Tile::SLABS; ++i) {
         const int slab = i % Tile::SLABS, byte = i / Tile::SLABS * MMA_DEPTH;
-        ptx::wgmma<Tile::COLUMNS, typename A::Element, typename B::Element>(
+        ptx::wgmma<Tile::WIDTH, typename A::Element, typename B::Element>(
             sums.slab(slab), left + (slab * 64 * Depth + byte) / 16, right + byte / 16,
             step > 0 || tap > 0 || byte > 0);
       }

@@ -50,11 +50,11 @@ struct Probe {
     for (int i = 0; i < 11; ++i) out()[i] = fragments[i];
   }
 
-  template <int Bytes>
+  template <int Bytes, bool Cached = false>
   GQ_DEVICE void cp_async() const {
     fill_shared(THREADS * Bytes / 4);
     ptx::sync_block();
-    ptx::cp_async<Bytes>(shared() + threadIdx.x * Bytes / 4, in() + 4, threadIdx.x % 3);
+    ptx::cp_async<Bytes, Cached>(shared() + threadIdx.x * Bytes / 4, in() + 4, threadIdx.x % 3);
     ptx::cp_async_commit();
     ptx::cp_async_commit();
     ptx::cp_async_wait<1>();

@@ -67,7 +67,7 @@ def im2col(row_bytes: int) -> Probe:
 def probes(arch: int) -> list[Probe]:
     names = [
         *(f"products<{signs}>" for signs in SIGNS),
-        *(f"cp_async<{size}>" for size in (4, 8, 16)),
+        *(f"cp_async<{size}>" for size in ("4", "8", "16", "16, true")),
         *("ldmatrix", "integers", "floats", "shuffles", "barriers", "global_memory"),
     ]
     if arch != 90:

@@ -5,6 +5,7 @@ import timeit
 from collections.abc import Callable
 
 import torch
+import torch._inductor.config
 
 from bench.gpu.rivals import Timer
 from bench.gpu.settings import Settings
@@ -21,8 +22,8 @@ def compiled(
     if settings.rehearsal:
         return torch.compile(function, backend="aot_eager", dynamic=False)
     torch._dynamo.config.recompile_limit = 256  # one function serves many shapes
-    options = {"max_autotune": True, "coordinate_descent_tuning": True, "freezing": True}
-    return torch.compile(function, dynamic=False, options=options)
+    torch._inductor.config.freezing = True
+    return torch.compile(function, dynamic=False, mode="max-autotune-no-cudagraphs")
 
 
 @torch.no_grad()

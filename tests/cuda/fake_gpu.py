@@ -209,7 +209,7 @@ def fake_cupy():
     cuda = SimpleNamespace(
         runtime=runtime,
         memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
-        MemoryPool=lambda: SimpleNamespace(malloc=Memory),
+        MemoryPool=lambda: SimpleNamespace(malloc=Memory, free_bytes=lambda: 0),
         Stream=Stream,
         Event=Event,
         get_current_stream=current_stream,

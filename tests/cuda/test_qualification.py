@@ -126,6 +126,7 @@ SAMPLED = {
     "matmul": lambda _: ops.BatchMatmul()(
         var("a", (2, 3, 40, 4), "int8"), var("b", (3, 5, 4), "int8")
     ),
+    "map": lambda _: -var("x", (999,)),
     "rows": lambda _: ops.Softmax(axis=1)(var("x", (60, 9))),
 }
 

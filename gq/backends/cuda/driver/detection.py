@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from gq.errors import DeviceError
 
@@ -14,7 +15,7 @@ _DRIVER_FILES = (
     "Windows/System32/nvcuda.dll",
 )
 
-# CUDA's status codes at start-up, and what to do about each.
+# CUDA's status codes, and what to do about each.
 _REMEDIES = {
     3: "CUDA cannot start in a process forked after CUDA was used; use the 'spawn' start method",
     46: "the GPU is in exclusive use by another process",
@@ -51,10 +52,15 @@ def usable_cupy(index: int) -> ModuleType:
     except runtime.CUDARuntimeError as error:
         if error.status == _INSUFFICIENT_DRIVER:
             raise _unusable(_driver_remedy(runtime.driverGetVersion())) from error
-        raise _unusable(_REMEDIES.get(error.status, f"{error}; check nvidia-smi")) from error
+        raise _unusable(explain(error)) from error
     if not 0 <= index < count:
         raise DeviceError(f"there is no cuda:{index}; the GPUs are cuda:0 to cuda:{count - 1}")
     return cupy
+
+
+def explain(error: Any) -> str:
+    """One of CuPy's runtime errors, with what to do about it."""
+    return _REMEDIES.get(error.status, f"{error}; check nvidia-smi and run `gq selftest`")
 
 
 def _driver_remedy(version: int) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gq.backends.cuda.driver import nvrtc
-from gq.backends.cuda.driver.detection import gpu_present, usable_cupy
+from gq.backends.cuda.driver.detection import explain, gpu_present, usable_cupy
 from gq.backends.cuda.driver.protocol import Buffer, Device, Graph, Launch, OutOfMemoryError, Source
 from gq.errors import DeviceError
 
@@ -22,6 +22,7 @@ __all__ = ["GpuDriver", "gpu_present"]
 
 _OLDEST_ARCH = 75
 _OUT_OF_MEMORY = 2
+_MOST_IDLE_BYTES = 1 << 28  # kept for reuse; plans of ever new sizes would pile up more
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class GpuDriver:
         except runtime.CUDARuntimeError as error:
             if error.status == _OUT_OF_MEMORY:
                 raise self._out_of_memory(error) from error
-            raise DeviceError(f"cuda:{self.index} failed: {error}") from error
+            raise DeviceError(f"cuda:{self.index} failed: {explain(error)}") from error
 
     def compile(self, sources: Iterable[Source]) -> None:
         missing = list(dict.fromkeys(source for source in sources if source not in self._kernels))
@@ -88,6 +89,8 @@ class GpuDriver:
     def allocate(self, nbytes: int) -> Buffer:
         # The pool reuses a freed block only on the stream that was current here, so in order.
         with self.current(), self.stream:
+            if self._pool.free_bytes() > _MOST_IDLE_BYTES:
+                self._pool.free_all_blocks()
             memory = self._pool.malloc(max(nbytes, 1))
         return Buffer(memory.ptr, nbytes, (memory, self._pool))
 

@@ -33,40 +33,52 @@ class Tile:
     """The `HopperTile` of hopper.cuh."""
 
     slabs: int
-    columns: int
-    groups: int
+    width: int
+    down: int
+    across: int
     teams: int
 
     @property
     def rows(self) -> int:
-        return 64 * self.slabs * self.groups
+        return 64 * self.slabs * self.down
+
+    @property
+    def columns(self) -> int:
+        return self.width * self.across
+
+    @property
+    def warpgroups(self) -> int:
+        """Those that multiply."""
+        return self.down * self.across * self.teams
 
     @property
     def threads(self) -> int:
-        return 128 * (1 + self.groups * self.teams)
+        return 128 * (1 + self.warpgroups)
 
     @property
     def registers(self) -> int:
         """Of a multiplying thread, once the producer's warpgroup has given up its own."""
-        return 232 if self.groups * self.teams == 2 else 160
+        return 232 if self.warpgroups == 2 else 160
 
     @property
     def sums(self) -> int:
-        return self.slabs * self.columns // 2
+        return self.slabs * self.width // 2
 
 
 # One team of two warpgroups reuses operands most, for deep products. Several teams hide epilogues.
+# A warpgroup that is only 64 wide has room to keep its columns' constants in registers.
 TILES = (
-    Tile(1, 256, 2, 1),
-    Tile(1, 192, 2, 1),
-    Tile(2, 128, 2, 1),
-    Tile(2, 128, 1, 2),
-    Tile(2, 96, 1, 2),
-    Tile(2, 64, 1, 2),
-    Tile(2, 64, 1, 3),
-    Tile(1, 128, 1, 3),
-    Tile(1, 64, 1, 3),
-    Tile(2, 32, 1, 3),
+    Tile(1, 256, 2, 1, 1),
+    Tile(1, 192, 2, 1, 1),
+    Tile(2, 128, 2, 1, 1),
+    Tile(2, 64, 1, 2, 1),
+    Tile(2, 128, 1, 1, 2),
+    Tile(2, 96, 1, 1, 2),
+    Tile(2, 64, 1, 1, 2),
+    Tile(2, 64, 1, 1, 3),
+    Tile(1, 128, 1, 1, 3),
+    Tile(1, 64, 1, 1, 3),
+    Tile(2, 32, 1, 1, 3),
 )
 
 
@@ -101,7 +113,7 @@ def _run(tile: Tile, product: Product) -> int | None:
     runs = (16, 8, 4) if isinstance(product.step, ConvStep) else (8, 2)
     for run in runs:
         fits = tile.sums + _epilogue_registers(space, tile, run) <= tile.registers
-        whole = tile.columns % (4 * run) == 0 and (space.columns % run == 0 or run == runs[-1])
+        whole = tile.width % (4 * run) == 0 and (space.columns % run == 0 or run == runs[-1])
         if fits and whole and run <= product.widest_run:
             return run
     return None
@@ -115,7 +127,8 @@ def _epilogue_registers(space: Space, tile: Tile, run: int) -> int:
         is_ahead = view.strides[-1] and view.buffer.itemsize == 1
         copies = tile.sums // run if is_ahead else 2 * tile.slabs
         nbytes += width * (copies if space.varies_by_row(view) else 1)
-    return nbytes // 4 + run + _OTHER_REGISTERS
+    temporaries = run + cost.instruction_count(space.formula) // 10 * 10
+    return nbytes // 4 + temporaries + _OTHER_REGISTERS
 
 
 def _operands(
@@ -226,21 +239,39 @@ class _Gemm:
     def seconds(self) -> float:
         tile, space, steps = self.tile, self.product.space, self.a.steps
         outputs, depth = tile.rows * tile.columns, self.b.steps * self.depth
-        formula = cost.instruction_count(self.product.step.formula) + 4 / tile.slabs
+        # Each thread loads its columns' constants for its own few rows, through L1.
+        reloaded = self._reloaded_column_bytes() / (2 * tile.slabs)
+        # Each row of a load or store takes a cycle of L1, however narrow the runs.
+        accesses = sum(v.strides[-1] * space.varies_by_row(v) for v in space.inputs + space.outputs)
         exchange = 4 if self.mode == "plain" and self.run > 2 else 0
-        shared_traffic = depth * tile.rows * (1 + tile.columns / 64) + steps * self.loaded_bytes
+        formula = cost.instruction_count(space.formula) + exchange + reloaded / 8 + 8 / self.run
+        operands = depth * tile.rows * tile.across * (1 + tile.width / 64)
+        part_sectors = max(8 / (self.run * space.outputs[0].buffer.itemsize), 1)
         work = cost.Work(
             blocks=self.tiles,
             threads=tile.threads,
             macs=outputs * depth,
-            instructions=outputs * (formula + exchange),
-            global_traffic=steps * self.loaded_bytes + outputs * epilogue_traffic(space),
-            shared_traffic=shared_traffic,
+            instructions=outputs * formula,
+            global_traffic=steps * self.loaded_bytes
+            + outputs * epilogue_traffic(space) * part_sectors,
+            shared_traffic=operands
+            + steps * self.loaded_bytes
+            + outputs * (reloaded + accesses * 32 / self.run),
             latency=steps * max(cost.MEMORY_LATENCY / (self.stages - 1), _STEP_CYCLES),
         )
         return cost.persistent(
             self.device, work, self.turns, tile.teams, self.weight_bytes, self.product.bytes_moved
         )
+
+    def _reloaded_column_bytes(self) -> int:
+        """Of one column, for each tile; none if they can stay in registers."""
+        space, tile = self.product.space, self.tile
+        views = [view for view in space.inputs if view.strides[-1]]
+        by_row = sum(view.buffer.itemsize for view in views if space.varies_by_row(view))
+        by_column = sum(view.buffer.itemsize for view in views) - by_row
+        held = tile.sums * (4 + by_row) + tile.width // 4 * by_column
+        stay = self.is_resident and held <= 4 * (tile.registers - _OTHER_REGISTERS)
+        return 0 if stay else by_column
 
     def _order(self) -> Argument:
         """Bands pay only where B is too large for L2."""

@@ -66,7 +66,7 @@ class Examiner:
         undecided = [contest for contest in survey.contests if not survey.is_decided(contest)]
         tunable = [contest for contest in survey.contests if self._untimed(contest)]
         self._compile(entry for c in undecided for entry in (c.entries[0], *self._simplest(c)))
-        by_rank = zip_longest(*map(self._untimed, tunable))
+        by_rank = zip_longest(*(self._simplest(c) + self._untimed(c) for c in tunable))
         self._compile((entry for rank in by_rank for entry in rank if entry), self._compile_until)
         before = dict(self._records.facts)
         for contest in survey.contests:

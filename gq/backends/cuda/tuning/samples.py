@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from gq.backends.cuda.kernels.product import is_pointwise
-from gq.runtime.program import ConvStep, MatmulStep, Step, WindowStep
+from gq.runtime.program import ConvStep, MapStep, MatmulStep, Step, WindowStep
 from gq.runtime.views import View
 
 _ELEMENTS = 1 << 17
@@ -27,7 +27,7 @@ def _independent_axes(step: Step) -> range:
     if isinstance(step, WindowStep):
         is_dense = isinstance(step, ConvStep) and is_pointwise(step) and step.image.shape[1] == 1
         return range(2 if is_dense else 1)
-    return range(len(step.shape) - 1)
+    return range(len(step.shape) - (not isinstance(step, MapStep)))
 
 
 def _part(step: Step, axis: int, start: int, count: int) -> Step:
