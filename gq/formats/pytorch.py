@@ -9,7 +9,7 @@ import numpy as np
 
 from gq.errors import ConfigError, UnsupportedError
 from gq.formats.onnx import import_model
-from gq.ir import IRModule
+from gq.ir import Function, IRModule
 
 
 def import_module(module: Any, example_inputs: Any) -> IRModule:
@@ -27,11 +27,24 @@ def import_module(module: Any, example_inputs: Any) -> IRModule:
     finally:
         for layer, was_training in training.items():
             layer.training = was_training
+    _name_axes(program)
     # A file can keep its weights outside the protobuf, whose size is limited to 2 GiB.
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         program.save(path, external_data=True)
-        return import_model(path)
+        main = import_model(path).main
+    return IRModule.from_expr(Function(main.params, main.body))  # with plain output names
+
+
+def _name_axes(program: Any) -> None:
+    """The exporter numbers dynamic axes, and messages read better with words."""
+    names: dict[str, str] = {}
+    for value in program.model.graph.inputs:
+        for size, word in zip(value.shape, ("batch", "sequence"), strict=False):
+            if not isinstance(size, int):
+                is_taken = word in names.values()
+                names.setdefault(size.value, f"{value.name}_{word}" if is_taken else word)
+    program.rename_axes(names)
 
 
 def _export(module: Any, example_inputs: Any) -> Any:

@@ -27,7 +27,8 @@ def test_examples_by_name_keep_the_sequence_dynamic(torch):
     module = torch.nn.Embedding(9, 4)
     engine = gq.build(gq.load(module, {"input": torch.ones(2, 3, dtype=torch.long)}), "reference")
     ids = torch.arange(7)[None]
-    np.testing.assert_array_equal(engine.run({"input": ids}).popitem()[1], module(ids).detach())
+    assert str(engine.inputs["input"].shape) == "(batch, sequence)"
+    np.testing.assert_array_equal(engine.run({"input": ids})["output"], module(ids).detach())
 
 
 def test_mistakes_get_one_message(torch):
