@@ -128,11 +128,11 @@ struct Operand {
   GQ_DEVICE auto load(const RunCursor<Axes, N, Grain>& cursor) const {
     constexpr int COUNT = Width == BROADCAST ? 1 : N;
     Run<T, COUNT> run;
-    const T* row = data + offset(cursor.at);
+    const i32 row = offset(cursor.at);
 #pragma unroll
     for (int i = 0; i < COUNT; i += PIECE) {
       const i32 last = cursor.columns - Grain - (cursor.ahead + i / Grain * Grain);
-      const T* first = row + min(cursor.column, last) * step();
+      const T* first = data + (row + min(cursor.column, last) * step());
       run.template read<PIECE, Constant>(i, first + (cursor.ahead + i) * step());
     }
     return run;
@@ -140,7 +140,7 @@ struct Operand {
 
   template <int Axes, int N, int Grain>
   GQ_DEVICE void store(const RunCursor<Axes, N, Grain>& cursor, const Run<T, N>& run) const {
-    T* first = data + offset(cursor.at) + cursor.column * step();
+    T* first = data + (offset(cursor.at) + cursor.column * step());
 #pragma unroll
     for (int i = 0; i < (Width == BROADCAST ? 1 : N); i += PIECE) {
       if (cursor.inside && cursor.has(i))

@@ -84,7 +84,7 @@ CASES = {
         *(("attention", "rows"), "attention_32"),
     ),
     "long rows": (lambda _: Tuple(layers.per_row(var("x", (9, 3072)))), "rows", "rows_long"),
-    "layer norm": (layer_norm, "rows", "rows"),
+    "layer norm": (layer_norm, "rows", "rows_16_threads"),
     "global pool": (
         lambda _: ops.Reduce("sum", (2, 3))(layers.image(2, 64, 50, 50).astype("int32")),
         *("rows", "rows_across"),

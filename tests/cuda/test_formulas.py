@@ -19,6 +19,13 @@ def only(graph, name):
     return option
 
 
+def check_rows(graph):
+    program = program_of(graph)
+    assert len(program.steps) == 1
+    for option in options(program, "rows"):
+        check(option)
+
+
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 56, 197, 65_537, 2**30 + 1, 2**31 - 1])
 def test_divisor_is_exact(rng, value):
     _, multiplier, shift = map(int, divisor(value))
@@ -42,7 +49,7 @@ def test_transposing_reads_and_writes_mostly_whole_sectors(dtype, channels):
 
 @pytest.mark.parametrize("length", [2, 31, 128, 130, 257, 1024, 1027])
 def test_softmax_in_registers_and_streamed(length):
-    check(only(layers.quantize(ops.Softmax(axis=1)(var("x", (19, length))), 255), "rows"))
+    check_rows(layers.quantize(ops.Softmax(axis=1)(var("x", (19, length))), 255))
 
 
 @pytest.mark.parametrize("length", [257, 768, 3072, 8191])
@@ -54,7 +61,7 @@ def test_a_block_shares_a_long_row(length):
 def test_residual_layer_norm_and_quantize_in_one_pass(rng, length):
     total = var("x", (7, length)) + var("y", (7, length))
     normal = ops.LayerNorm((1,))(total, *random_array(rng, (2, length), "float32"))
-    check(only(Tuple([total, *layers.per_row(normal)]), "rows"))
+    check_rows(Tuple([total, *layers.per_row(normal)]))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ A kernel orders these as suits it:
     epilogue.store(at, epilogue.compute(columns, elements, sums));
 """
 
+import itertools
 from collections.abc import Container
 
 from gq.backends.cuda.codegen.printer import c_type, needed
@@ -60,26 +61,28 @@ def _results(space: Space, passed: Buffer | None, hidden: Container[Buffer]) -> 
 
 
 def _compute(space: Space, by_row: list[int]) -> list[str]:
-    instructions = space.formula.instructions
+    printer, instructions = space.printer, space.formula.instructions
     results = [space.result(i) for i in range(len(space.outputs))]
-    body = []
-    for index in needed(space.formula, (result.value for result in results)):
+    live = needed(space.formula, (result.value for result in results))
+
+    def assignment(index: int) -> str:
         instruction = instructions[index]
-        if isinstance(instruction, Load):
-            holder = "elements" if instruction.index in by_row else "columns"
-            value = space.element(instruction.index, f"{holder}.in{instruction.index}")
-        else:
-            value = space.printer.expression(index, "v{}".format)
-        body.append(f"const {space.printer.type_of(index)} v{index} = {value};")
-    body += [f"r{i}[e] = {r.pattern.format(f'v{r.value}')};" for i, r in enumerate(results)]
+        if not isinstance(instruction, Load):
+            return f"v{index}[e] = {printer.expression(index, 'v{}[e]'.format)};"
+        holder = "elements" if instruction.index in by_row else "columns"
+        run = f"{holder}.in{instruction.index}"
+        return f"v{index}[e] = {space.element(instruction.index, run)};"
+
+    lines = [f"{printer.type_of(index)} v{index}[RUN];" for index in live]
+    # A division ends in a branch, which nothing is scheduled across. With the divisions of a run
+    # side by side, the work before and after them overlaps between its elements.
+    for _, stretch in itertools.groupby(live, printer.branches):
+        lines += for_each_element(list(map(assignment, stretch)))
+    for i, result in enumerate(results):
+        lines += result.gather(f"r{i}", f"v{result.value}[e]")
     packed = ", ".join(f"{result.pack}(r{i})" for i, result in enumerate(results))
     total = next((c_type(i.dtype) for i in instructions if isinstance(i, Accumulator)), "void")
+    parameters = f"const Columns& columns, const Elements& elements, const {total}* sums"
     return block(
-        "GQ_DEVICE Results compute(const Columns& columns, const Elements& elements, "
-        f"const {total}* sums) const",
-        [
-            *(f"{result.kind} r{i}[RUN];" for i, result in enumerate(results)),
-            *for_each_element(body),
-            f"return {{{packed}}};",
-        ],
+        f"GQ_DEVICE Results compute({parameters}) const", [*lines, f"return {{{packed}}};"]
     )

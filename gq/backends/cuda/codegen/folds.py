@@ -127,10 +127,7 @@ class _Passes:
         result, port = self.results[output], self.ports.get(f"out{output}")
         packed = f"{result.pack}(r{output})"
         return [
-            f"{result.kind} r{output}[RUN];",
-            *for_each_element(
-                [f"r{output}[e] = {result.pattern.format(self._name(result.value))};"]
-            ),
+            *result.gather(f"r{output}", self._name(result.value)),
             f"walker.{port}[slot] = {packed};" if port else f"out{output}.store({at}, {packed});",
         ]
 

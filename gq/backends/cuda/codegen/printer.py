@@ -85,6 +85,11 @@ class Printer:
     def never_minus_zero(self, index: int) -> bool:
         return index in self._never_minus_zero
 
+    def branches(self, index: int) -> bool:
+        """Whether the machine code of an instruction has a slow path to jump to."""
+        instruction = self.instructions[index]
+        return isinstance(instruction, Apply) and isinstance(instruction.op, ops.Divide | ops.Sqrt)
+
     def expression(self, index: int, name: Namer) -> str:
         match self.instructions[index]:
             case Number() as number:

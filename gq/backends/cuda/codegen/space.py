@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from gq.backends.cuda.codegen.printer import Printer, c_type
-from gq.backends.cuda.codegen.text import divisor, ints, template
+from gq.backends.cuda.codegen.text import divisor, for_each_element, ints, template
 from gq.backends.cuda.driver import Argument
 from gq.backends.cuda.memory import Memory
 from gq.runtime.formula import Formula
@@ -151,6 +151,11 @@ class Result:
     kind: str
     pattern: str
     pack: str
+
+    def gather(self, array: str, element: str) -> list[str]:
+        """Declare `array` and fill it, ready for `pack`, given the name of `value`'s element."""
+        filling = for_each_element([f"{array}[e] = {self.pattern.format(element)};"])
+        return [f"{self.kind} {array}[RUN];", *filling]
 
 
 def _is_ordinary(view: View) -> bool:

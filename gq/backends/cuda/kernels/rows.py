@@ -19,8 +19,7 @@ from gq.runtime.views import View
 _THREADS = 128
 # Rows of run-time length share kernels by these capacities, in groups of 32 elements.
 _SLOT_COUNTS = (4, 8, 16, 32)
-_MOST_KEPT = 32  # values a thread, of each kind
-_MOST_SLOTS_IF_FIXED = 48
+_MOST_KEPT = 48  # values a thread, of each kind
 _LONG_ROWS = range(257, 8193)  # a block shares each, if its folds allow
 _SEGMENT_SLOTS = 8
 
@@ -28,14 +27,17 @@ _SEGMENT_SLOTS = 8
 def candidates(step: Step, device: Device) -> Iterator[Candidate]:
     if not isinstance(step, RowStep):
         return
-    name, launch = "rows", _along
-    if _is_contiguous_across(step):
-        name, launch = "rows_across", _across
-    elif step.shape[-1] in _LONG_ROWS and all(map(_is_associative, _folds(step))):
-        name, launch = "rows_long", _in_segments
     instructions = math.prod(step.shape) * (cost.instruction_count(step.formula) + 4)
     seconds = cost.streaming(device, instructions, bytes_moved([step]))
-    yield Candidate(name, (step,), seconds, functools.partial(launch, name, step))
+    if _is_contiguous_across(step):
+        yield Candidate("rows_across", (step,), seconds, functools.partial(_across, step))
+    elif step.shape[-1] in _LONG_ROWS and all(map(_is_associative, _folds(step))):
+        yield Candidate("rows_long", (step,), seconds, functools.partial(_in_segments, step))
+    else:
+        space = Space.of(step)
+        kept = _capacity(space)[0]
+        runs = [n for n in (4, 2) if n <= _widest_run(space) and n * kept <= _MOST_KEPT]
+        yield from (_along(step, space.with_run(run), device) for run in (*runs[:1], 1))
 
 
 def _folds(step: RowStep) -> list[Fold]:
@@ -58,18 +60,28 @@ def _is_contiguous_across(step: RowStep) -> bool:
     return largest.strides[-2] == 1 and abs(largest.strides[-1]) > 1
 
 
-def _along(name: str, step: RowStep, memory: Memory) -> Launch:
-    space = Space.of(step)
+def _along(step: RowStep, space: Space, device: Device) -> Candidate:
+    """Longer runs take fewer loads and shuffles; shorter ones spread a row over more threads."""
     slots, whole = _capacity(space)
-    run = _widest_run(space)
-    while slots * run > _MOST_KEPT and run > 1:
-        run //= 2
-    space = space.with_run(run)
-    definition = define_folds("Formula", space, -1, in_registers=slots > 0)
-    kind = template("Rows", "Formula", _THREADS, slots, whole)
-    grid = (ceil_div(space.rows, _THREADS * run // LANES),)
-    kernel = Kernel(name, "rows.cuh", [definition], kind, _THREADS, 3 if slots <= 32 else 1)
-    return kernel.launch(memory, grid, (space.argument(memory),))
+    name, rows = f"rows_{LANES // space.run}_threads", _THREADS * space.run // LANES
+    each = cost.instruction_count(step.formula) / 2 + len(step.reads + step.outputs) / space.run
+    moved, blocks = bytes_moved([step]), ceil_div(space.rows, rows)
+    work = cost.Work(
+        blocks=blocks,
+        threads=_THREADS,
+        registers=min(64 + 3 * slots * space.run, 168),
+        instructions=rows * space.columns * each + 60 * len(_folds(step)) * _THREADS,
+        global_traffic=moved / blocks,
+    )
+
+    def build(memory: Memory) -> Launch:
+        definition = define_folds("Formula", space, -1, in_registers=slots > 0)
+        kind = template("Rows", "Formula", _THREADS, slots, whole)
+        resident = 3
+        kernel = Kernel(name, "rows.cuh", [definition], kind, _THREADS, resident)
+        return kernel.launch(memory, (blocks,), (space.argument(memory),))
+
+    return Candidate(name, (step,), cost.estimate(device, work, moved), build)
 
 
 def _capacity(space: Space) -> tuple[int, int]:
@@ -79,23 +91,23 @@ def _capacity(space: Space) -> tuple[int, int]:
     """
     slots = ceil_div(space.columns, LANES)
     fixed = any(is_constant(view) and view.strides[-1] for view in space.inputs)
-    if fixed and slots <= _MOST_SLOTS_IF_FIXED:
+    if fixed and slots <= _MOST_KEPT:
         return slots, space.columns // LANES
     return next((count for count in _SLOT_COUNTS if count >= slots), 0), 0
 
 
-def _in_segments(name: str, step: RowStep, memory: Memory) -> Launch:
+def _in_segments(step: RowStep, memory: Memory) -> Launch:
     space = Space.of(step)
     space = space.with_run(_widest_run(space))
     groups = ceil_div(space.columns, LANES)
     segments = max(power_of_two_from(ceil_div(groups, _SEGMENT_SLOTS)), space.run)
     kind = template("LongRows", "Formula", round_up(ceil_div(groups, segments), 2), segments)
     definition = define_folds("Formula", space, -1, in_registers=True)
-    kernel = Kernel(name, "rows.cuh", [definition], kind, segments * LANES // space.run)
+    kernel = Kernel("rows_long", "rows.cuh", [definition], kind, segments * LANES // space.run)
     return kernel.launch(memory, (space.rows,), (space.argument(memory),), segments * LANES * 8)
 
 
-def _across(name: str, step: RowStep, memory: Memory) -> Launch:
+def _across(step: RowStep, memory: Memory) -> Launch:
     batch_rank = max(len(step.shape) - 2, 1)
 
     def arrange(view: View) -> View:
@@ -108,7 +120,7 @@ def _across(name: str, step: RowStep, memory: Memory) -> Launch:
     blocks = ceil_div(space.columns, across * space.run)
     definition = define_folds("Formula", space, -2, in_registers=False)
     kind = template("AcrossRows", "Formula", across, slices)
-    kernel = Kernel(name, "rows.cuh", [definition], kind, across * slices)
+    kernel = Kernel("rows_across", "rows.cuh", [definition], kind, across * slices)
     members = (space.argument(memory), divisor(blocks))
     return kernel.launch(memory, (space.batches * blocks,), members, kernel.threads * space.run * 8)
 
