@@ -30,6 +30,8 @@ def requantize(value: Sum, encode: Encode, config: QConfig) -> Expr | None:
     low, high = _bounds(value, encode)
     if _is_on_the_grid(steps, encode) and (low == encode.low).all() and (high == encode.high).all():
         return steps.terms[0].values
+    if not config.integer_sections:
+        steps = replace(steps, terms=list(map(_with_small_ratio, steps.terms)))
     shift, is_pure = _choose_shift(steps, config)
     fixed = steps.times(2.0**shift)
     if fixed.largest >= 2**62 or any(np.abs(t.scale).max() >= 2**31 - 0.5 for t in fixed.terms):
@@ -103,6 +105,14 @@ def _real_value(term: Term) -> Expr:
     if term.values.type.is_float:
         return term.values * scale
     return ops.Dequantize()(term.values, scale, constant(0, "int32"))
+
+
+def _with_small_ratio(term: Term) -> Term:
+    """An accumulator shifted left until its ratio is under 1/2, as the cheap form needs."""
+    bits = math.frexp(np.abs(term.scale).max() * 1.001)[1] + 1
+    if term.values.dtype != "int32" or bits <= 0 or term.reach << bits >= 2**31:
+        return term
+    return Term(term.values << constant(bits, "int32"), term.scale / 2**bits, term.reach << bits)
 
 
 def _is_on_the_grid(steps: Sum, encode: Encode) -> bool:

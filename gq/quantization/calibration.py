@@ -16,7 +16,7 @@ from gq.quantization.grids import data_grid, factor_grids, symmetric_grid
 from gq.quantization.moments import Blocking, Moments
 from gq.quantization.observers import Statistics
 from gq.quantization.points import annotation_of, channel_axis, unmarked
-from gq.quantization.running import Runner
+from gq.quantization.running import Runner, one_blas_thread
 from gq.quantization.table import Grid, ScaleTable
 from gq.quantization.tensors import Tensor, find_tensors, operand_keys
 from gq.quantization.thresholds import Divergence, Extent, Percentile
@@ -60,7 +60,7 @@ def calibrate(
     config = resolve_config(config)
     if dataset is None:
         return fit_table(mod, None, config, progress)
-    with Dataset(dataset, mod) as data:
+    with Dataset(dataset, mod) as data, one_blas_thread():
         return fit_table(mod, Samples(data, range(len(data))), config, progress)
 
 

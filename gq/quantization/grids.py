@@ -114,7 +114,7 @@ def _zero_points_pay(span: Range) -> bool:
 def _find_range(
     tensor: Tensor, seen: Statistics, gains: np.ndarray | None, config: QConfig
 ) -> Range:
-    peaks, steps = seen.extremes.peaks().astype(np.float64), 2**config.nbit_input - 1
+    peaks, steps = seen.extremes.peaks(), 2**config.nbit_input - 1
     if isinstance(tensor.source, Constant):
         return Range(-peaks[0, 0], peaks[0, 1])
     if gains is None:  # so each channel's error counts relative to its own size

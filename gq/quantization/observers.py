@@ -57,13 +57,21 @@ class Extremes:
         for part in np.array_split(rows, min(self._parts, len(rows))):
             highest = _fold_rows(np.maximum, part)
             lowest = 0 * highest if self._is_non_negative else _fold_rows(np.minimum, part)
-            self._peaks.append(np.stack([-lowest, highest]))
+            peaks = np.stack([-lowest, highest])
+            self._peaks.append(np.concatenate([peaks, peaks.max(1, keepdims=True)], 1))
             self.count += 1
         if len(self._peaks) > 4 * TAIL:
-            self._peaks = list(self.peaks())
+            self._peaks = list(self._ranked())
 
     def peaks(self) -> np.ndarray:
         """`[rank, side, channel]`, most extreme first; side 0 holds the negated minima."""
+        return self._ranked()[..., :-1].astype(np.float64)
+
+    def overall_peaks(self) -> np.ndarray:
+        """`[rank, side]`, over all channels."""
+        return self._ranked()[..., -1].astype(np.float64)
+
+    def _ranked(self) -> np.ndarray:
         return np.sort(self._peaks, axis=0)[: -TAIL - 2 : -1].copy()
 
 

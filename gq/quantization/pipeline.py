@@ -17,6 +17,7 @@ from gq.quantization.config import QConfig, resolve_config
 from gq.quantization.noise import BEST_DB
 from gq.quantization.points import is_marked
 from gq.quantization.realization import realize
+from gq.quantization.running import one_blas_thread
 from gq.quantization.table import ScaleTable
 
 log = logging.getLogger("gq.quantization")
@@ -53,7 +54,7 @@ def quantize(
             raise ConfigError("min_sqnr needs a dataset to measure on")
         result = realize(annotated, fit_table(annotated, None, config, progress), config)
     else:
-        with Dataset(dataset, annotated) as data:
+        with Dataset(dataset, annotated) as data, one_blas_thread():
             result = _quantize_and_check(annotated, data, config, progress)
     _log_record(result.attrs["quantization"])
     return result

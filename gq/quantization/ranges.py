@@ -1,6 +1,5 @@
 """From a tensor's extremes to the range that minimises its expected error."""
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -14,9 +13,9 @@ _HARM_OF_CLIPPING = 3
 _CLIPPED_TOGETHER = 10
 # The tail models on trial: how much heavier than exponential, how far a channel is taken to be
 # like the average one, and how far past the whole tensor's extremes it may reach.
-_STRETCHES = (1, 1.4, 2, 2.8, 4)
-_LIKENESSES = (0.5, 1, 1.5)
-_HEADROOMS = (0.15, 0.5, 1.5)
+_STRETCHES = np.reshape([1, 1.4, 2, 2.8, 4], (-1, 1, 1))
+_LIKENESSES = np.reshape([0.5, 1, 1.5], (-1, 1, 1, 1))
+_HEADROOMS = np.reshape([0.05, 0.25, 0.6, 1.5], (-1, 1))
 # Fewer samples than this say too little about single channels.
 _ENOUGH_SAMPLES = 16
 _SHRINKS = np.geomspace(1, 0.1, 16)
@@ -51,7 +50,8 @@ def expected_range(
     A channel's error counts `gains` times, and only its share `activity` of values is rounded.
     Each tail model is fitted without a channel's most extreme sample, and scored on that sample.
     """
-    peaks = extremes.peaks().astype(np.float64)
+    peaks, overall = extremes.peaks(), extremes.overall_peaks()
+    second = min(len(peaks) - 1, 1)
     width = np.maximum(peaks[0].sum(0), 1e-30)
     # A peak has neighbours that are nearly as high, and more of them in a larger sample.
     cost = _HARM_OF_CLIPPING * math.sqrt(extremes.rows / extremes.count) / extremes.rows
@@ -60,33 +60,30 @@ def expected_range(
     for side, limit in enumerate((-bounds[0], bounds[1])):
         tail = peaks[:, side]
         odds = 12 * steps**2 * _CLIPPED_TOGETHER / (extremes.rows * width)
-        trials = np.minimum(_tail_ends(tail[min(len(tail) - 1, 1) :], odds, gains), limit)
+        trials = np.minimum(_tail_ends(tail[second:], overall[second, side], odds, gains), limit)
         clipped = np.square(np.maximum(tail[0] - trials, 0)) @ gains * cost
         rounded = np.square(trials + peaks[0, 1 - side]) @ (gains * activity) / (12 * steps**2)
         best = np.argmin(clipped + rounded)
-        end = _tail_ends(tail, odds, gains)[best]
+        end = _tail_ends(tail, overall[0, side], odds, gains)[best]
         ends.append(np.minimum(end + doubt * (end.max() - end), limit))
         clipping += clipped[best]
     return Range(-ends[0], np.maximum(ends[1], -ends[0]), clipping)
 
 
-def _tail_ends(tail: np.ndarray, odds: np.ndarray, gains: np.ndarray) -> np.ndarray:
+def _tail_ends(tail: np.ndarray, widest: float, odds: np.ndarray, gains: np.ndarray) -> np.ndarray:
     """`[model, channel]`: where more range would add more rounding than it saves clipping.
 
     `tail` holds each channel's highest per-sample peaks, which are taken to fall off exponentially.
     """
-    edge, count, widest = tail[-1], len(tail) - 1, tail[0].max()
+    edge, count = tail[-1], len(tail) - 1
     decay = (tail[:-1] - edge).sum(0) / max(count, 1)
     sizes = np.sqrt(gains)
     average = (decay * sizes).mean() / sizes
+    blended = np.maximum(decay, _LIKENESSES * average)
+    ends = edge + _STRETCHES * blended * np.log(np.clip(count * blended * odds, math.e, 1e6))
     # Data that has kept one sign is taken to keep it.
-    caps = [widest * (1 + room) if widest > 0 else widest * max(1 - room, 0) for room in _HEADROOMS]
-    ends = []
-    for likeness, stretch in itertools.product(_LIKENESSES, _STRETCHES):
-        blended = np.maximum(decay, likeness * average)
-        end = edge + stretch * blended * np.log(np.clip(count * blended * odds, math.e, 1e6))
-        ends += [np.minimum(end, cap) for cap in caps]
-    return np.array(ends)
+    caps = widest * (1 + _HEADROOMS if widest > 0 else np.maximum(1 - _HEADROOMS, 0))
+    return np.minimum(ends, caps).reshape(-1, len(edge))
 
 
 def shrink_range(

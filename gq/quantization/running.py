@@ -1,8 +1,10 @@
 """Running a graph inside the quantizer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from gq import ops
 from gq.backends.devices import open_device
@@ -11,7 +13,7 @@ from gq.quantization.points import strip_points
 from gq.runtime.executor import Executor
 
 # Below this much work, NumPy is done before the CPU's kernels would have been compiled.
-_MACS_WORTH_COMPILING = 1e10
+_MACS_WORTH_COMPILING = 1e9
 
 
 class Runner:
@@ -27,6 +29,11 @@ class Runner:
 
     def __call__(self, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         return self._executor.run(list(arrays.values()))
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """BLAS's idle threads spin against the CPU backend's, and their number changes its sums."""
+    return threadpool_limits(1, "blas")
 
 
 def count_macs(node: Call, sizes: Mapping[str, int]) -> int:

@@ -196,7 +196,7 @@ def awkward_graphs():
     pooled = gq.nn.global_avg_pool2d(y)
     return {
         "tiny bias": conv(x) + np.float32(1e-9) + y,
-        "two quantized factors": y * gq.nn.avg_pool2d(z, pool_size=3, padding=1) * 0.2,
+        "two quantized factors": y * gq.nn.avg_pool2d(z, pool_size=3, padding=1),
         "integer plus float after the stop": pooled + conv(pooled),
         "constant on the left": conv(gq.const(np.float32(0.5)) - y) * 0.3,
         "wide concatenate": gq.concatenate([y, z, x], 1),
