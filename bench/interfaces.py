@@ -25,6 +25,7 @@ from gq.ir import Constant, Expr, TensorType, Var
 LAYERS, SAMPLES, CHANNELS, SIDE = 5, 32, 32, 16
 SCALES = {"small": (1, 1), "10x layers": (10, 1), "10x samples": (1, 10)}
 MAX_GROWTH = 15
+LEAST_SECONDS = 0.05
 COMMANDS = [
     "--help",
     "quantize model.onnx --calibration data.npz -o out.gq",
@@ -84,9 +85,9 @@ def command(line: str, folder: Path) -> None:
 
 
 def seconds(job: Callable[[], object]) -> float:
-    """The better of two runs, of which the first may have to compile."""
-    times = []
-    for _ in range(2):
+    """The best of two runs or more, of which the first may have to compile."""
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < LEAST_SECONDS:
         start = time.perf_counter()
         job()
         times.append(time.perf_counter() - start)

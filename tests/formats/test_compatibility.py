@@ -40,8 +40,9 @@ def current_schema():
 
 
 def test_operators_keep_their_names_fields_and_defaults():
-    current = current_schema()
-    assert current == json.loads(PINNED.read_text()), __doc__
+    current, pinned = current_schema(), json.loads(PINNED.read_text())
+    changed = [name for name in current | pinned if current.get(name) != pinned.get(name)]
+    assert not changed, __doc__
 
 
 def test_every_operator_is_known_to_a_process_that_only_loads():
