@@ -110,7 +110,7 @@ class _Placement:
 
     def _mark_pool(self, pool: Call, operand: Expr) -> Expr:
         source = self.kernel[pool.args[0]]
-        mixes_channels = 1 in getattr(pool.op, "axes", ()) or getattr(pool.op, "layout", "")
+        mixes_channels = 1 in getattr(pool.op, "axes", ()) or bool(getattr(pool.op, "layout", 0))
         if mixes_channels or not is_enabled(pool, self.config):
             return pool.with_args([operand])
         if not isinstance(pool.op, ops.Mean):
@@ -156,7 +156,7 @@ def _factor_axes(operand: Expr) -> tuple[int, ...]:
 
 def _trace_source(x: Expr) -> tuple[list[Call], Call | None]:
     """The dense layer or convolution that `x` is made from, and the views on the way back."""
-    views = []
+    views: list[Call] = []
     for _ in range(_LONGEST_WALK):
         if not isinstance(x, Call):
             break

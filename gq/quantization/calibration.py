@@ -1,6 +1,6 @@
 """Calibrate: stream samples through the float model, and fill the table of scales."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,40 +8,23 @@ import numpy as np
 
 from gq import ops
 from gq.errors import QuantizationError
-from gq.formats.datasets import Batch, Dataset
+from gq.formats.datasets import Dataset
 from gq.ir import Call, Constant, Expr, Function, IRModule
 from gq.progress import Progress, silent
 from gq.quantization.config import QConfig, resolve_config
 from gq.quantization.grids import data_grid, factor_grids, symmetric_grid
 from gq.quantization.moments import Blocking, Moments
+from gq.quantization.noise import LARGEST_VALUE
 from gq.quantization.observers import Statistics
 from gq.quantization.points import annotation_of, channel_axis, unmarked
 from gq.quantization.running import Runner, one_blas_thread
+from gq.quantization.samples import Samples, usable_samples
 from gq.quantization.table import Grid, ScaleTable
 from gq.quantization.tensors import Tensor, find_tensors, operand_keys
 from gq.quantization.thresholds import Divergence, Extent, Percentile
 from gq.quantization.weights import fit_weights
 
 _NO_RANGE = "its input holds infinite, undefined or mask-sized values"
-
-
-@dataclass(frozen=True)
-class Samples:
-    """Some of a dataset's samples, one at a time, so that the user's batching changes nothing."""
-
-    dataset: Dataset
-    chosen: Collection[int]
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self.dataset.batches(1, self.chosen)
-
-    def survey(self) -> tuple[int, dict[str, int]]:
-        """The number of batches, and the largest size of each named dimension."""
-        count, sizes = 0, dict[str, int]()
-        for batch in self:
-            count += 1
-            sizes = {name: max(size, sizes.get(name, 0)) for name, size in batch.sizes.items()}
-        return count, sizes
 
 
 @dataclass(frozen=True)
@@ -61,7 +44,7 @@ def calibrate(
     if dataset is None:
         return fit_table(mod, None, config, progress)
     with Dataset(dataset, mod) as data, one_blas_thread():
-        return fit_table(mod, Samples(data, range(len(data))), config, progress)
+        return fit_table(mod, usable_samples(data, config), config, progress)
 
 
 def fit_table(
@@ -87,7 +70,9 @@ def fit_table(
         if not tensors[key].owners:
             raise QuantizationError(f"tensor {key!r} is not finite on the calibration samples")
         table.float_layers.update(dict.fromkeys(tensors[key].owners, _NO_RANGE))
-    fitted = [layer for layer in moments if layer.name not in table.float_layers]
+    with np.errstate(all="ignore"):
+        usable = [layer for layer, observer in moments.items() if observer.is_finite]
+    fitted = [layer for layer in usable if layer.name not in table.float_layers]
     for done, layer in enumerate(fitted, 1):
         grid = table.tensors[operand_keys(layer)[0]]
         table.weights[layer.name] = fit_weights(layer, grid, moments.pop(layer), config)
@@ -181,7 +166,7 @@ def _find_thresholds(
         observers = {
             key: kind(extent, config.nbit_input)
             for key, extent in extents.items()
-            if extent.count and extent.largest < 1e15
+            if extent.count and extent.largest < LARGEST_VALUE
         }
         own = [_Probe(variable[key], (), observer.update) for key, observer in observers.items()]
         stream.observe(own + probes, config.calibrate_chunk_by)

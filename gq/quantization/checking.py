@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from gq.ir import Expr, IRModule, TensorType, Tuple, dims, post_order
 from gq.progress import Progress
-from gq.quantization.calibration import Samples
 from gq.quantization.config import QConfig
 from gq.quantization.noise import BEST_DB, Tally
 from gq.quantization.points import display_name, is_marked, point_of
 from gq.quantization.realization import realize_body
 from gq.quantization.running import Runner
+from gq.quantization.samples import Samples
 from gq.quantization.table import ScaleTable
 
 # The search runs the model about twice for each split. This bounds splits times nodes.

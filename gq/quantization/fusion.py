@@ -73,7 +73,7 @@ def _unclipped(value: Sum | None, config: QConfig) -> Sum | None:
     if value is None or not (value.is_clipped or len(value.terms) >= _MOST_TERMS):
         return value
     term = as_one_term(value, config) if config.integer_sections else None
-    return term and Sum([term], np.zeros(()))
+    return Sum([term], np.zeros(())) if term else None
 
 
 def _added(left: Sum, right: Sum, config: QConfig) -> Sum | None:
@@ -86,7 +86,7 @@ def _added(left: Sum, right: Sum, config: QConfig) -> Sum | None:
 
 def _averaged(node: Call, value: Sum | None) -> Sum | None:
     """A mean or average pool as an exact sum, with the divisor in the scale."""
-    term = value and value.only_term
+    term = value.only_term if value else None
     if value is None or term is None or not term.is_narrow:
         return None
     varying = np.broadcast_shapes(term.scale.shape, value.offset.shape, (1,) * node.type.rank)
@@ -116,7 +116,7 @@ def _gated(encode: Encode, product: Expr) -> Expr | None:
         return None
     for image, gate in (product.args, product.args[::-1]):
         value = Sum.of(image)
-        term = value and value.only_term
+        term = value.only_term if value else None
         if not (value and term and term.is_narrow and term.scale.all()):
             continue
         if image.shape != product.shape or gate.shape == product.shape:
@@ -162,10 +162,9 @@ def _in_section(node: Call, values: list[Sum | None], config: QConfig) -> Sum | 
 
 def _rounded_average(node: Call, term: Term) -> Sum | None:
     """An int32 average at the operand's scale, rounded to nearest."""
+    count = node.args[0].type.size // node.type.size
     if isinstance(node.op, ops.AvgPool):
         count = 0 if any(node.op.counted_padding) else math.prod(node.op.window.size)
-    else:
-        count = node.args[0].type.size // node.type.size
     # Odd positive multiples make the truncating division round: floor(2 * mean + 1) >> 1.
     lift = 2 * term.reach + 1
     if not isinstance(count, int) or not 0 < count * 2 * lift < 2**31:

@@ -72,11 +72,13 @@ def factor_grids(tensors: list[Tensor], seen: list[Statistics], config: QConfig)
     first, second = (Grid(_shaped(r / limit, r.shape), 0, dtype, -limit, limit) for r in reaches)
     if not config.has_zero_points:
         return [first, second]
-    integers = ("uint8", 0, 2 * limit + 1) if tensors[0].bounds[0] == 0 else (dtype, -limit, limit)
+    low, high = -limit, limit
+    if tensors[0].bounds[0] == 0:
+        dtype, low, high = "uint8", 0, 2 * limit + 1
     # What a softmax or the like computes has no channels of its own, and its rows differ widely.
     if config.row_scales and not tensors[0].point.axes:
-        return [Grid(1, 0, *integers, row_origin=0), second]
-    return [Grid(first.scale * (limit / integers[2]), 0, *integers), second]
+        return [Grid(1, 0, dtype, low, high, row_origin=0), second]
+    return [Grid(first.scale * (limit / high), 0, dtype, low, high), second]
 
 
 def _per_row_grid(

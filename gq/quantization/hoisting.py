@@ -5,6 +5,7 @@ import numpy as np
 from gq import ops
 from gq.ir import Call, Constant, Expr, Kind, dims
 from gq.passes.views import matching_runs
+from gq.quantization.noise import LARGEST_VALUE
 from gq.quantization.scaled import Encode, Sum
 
 _MOST_MOVES = 32
@@ -128,7 +129,7 @@ def _is_large_part(view: Call) -> bool:
 
 def _is_moderate(*arrays: np.ndarray) -> bool:
     """False for masks and the like, whose products could overflow float32."""
-    return all(np.abs(array).max() < 1e15 for array in arrays)
+    return all(np.abs(array).max() < LARGEST_VALUE for array in arrays)
 
 
 def _at_rank(values: np.ndarray, rank: int) -> np.ndarray:

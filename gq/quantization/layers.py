@@ -53,13 +53,12 @@ def encode(x: Expr, grid: Grid, row_axis: int, has_other_readers: bool = True) -
     factor, zero_point = compact(1 / grid.scale.astype(np.float64)), compact(grid.zero_point)
     if grid.row_origin is None:
         return Encoded(Encode(factor, zero_point, grid.dtype, grid.low, grid.high)(x), grid)
+    steps = _affine(x, factor, zero_point)
     if isinstance(x, Call) and isinstance(x.op, ops.LayerNorm) and not has_other_readers:
         operand, gamma, beta = x.args
         steps = x.op(
             operand, _affine(gamma, factor, np.zeros(())), _affine(beta, factor, zero_point)
         )
-    else:
-        steps = _affine(x, factor, zero_point)
     peaks: Expr = ops.Reduce("max", (row_axis,))(steps)
     if grid.row_origin != grid.low:
         peaks = ops.Maximum()(peaks, -ops.Reduce("min", (row_axis,))(steps))

@@ -74,6 +74,14 @@ class Moments:
         if sum(map(len, self._waiting)) >= _PATCHES_A_PRODUCT:
             self._flush()
 
+    @property
+    def is_finite(self) -> bool:
+        """False too if no patch was seen."""
+        self._flush()
+        return bool(
+            self.count and np.isfinite(self._sum).all() and np.isfinite(self._products).all()
+        )
+
     def mean(self) -> np.ndarray:
         """`[block, product]`."""
         self._flush()

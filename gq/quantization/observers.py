@@ -7,14 +7,17 @@ import math
 
 import numpy as np
 
-from gq.ir import Var
 from gq.quantization.config import QConfig
+from gq.quantization.noise import LARGEST_VALUE
 from gq.quantization.tensors import Tensor
 
 # How many of the most extreme samples of each channel describe its tail.
-TAIL = 8
+_TAIL = 8
+# Fewer samples than this say too little about single channels.
+ENOUGH_SAMPLES = 16
 _LEAST_OBSERVATIONS = 64
 _SAMPLED_ROWS = 512
+_MOST_COLOURS = 4
 
 
 class Statistics:
@@ -25,8 +28,7 @@ class Statistics:
         self.shape, self.channels = shape, int(np.prod(shape))
         self.extremes = Extremes(samples, batches, tensor.bounds[0] == 0)
         self.sample = RowSample(batches)
-        is_image = isinstance(tensor.origin, Var) and self.channels <= 4
-        self.levels = Levels() if is_image else None
+        self.levels = Levels() if self.channels <= _MOST_COLOURS else None
 
     def update(self, values: np.ndarray) -> None:
         """Take in one sample, whose channel axes come last."""
@@ -38,7 +40,7 @@ class Statistics:
     @property
     def is_finite(self) -> bool:
         """False too for values so large that they are masks, and if none were seen."""
-        return bool(self.extremes.count and (np.abs(self.extremes.peaks()) < 1e15).all())
+        return bool(self.extremes.count and (np.abs(self.extremes.peaks()) < LARGEST_VALUE).all())
 
 
 class Extremes:
@@ -48,7 +50,9 @@ class Extremes:
         self.samples = samples
         self.count = 0  # of observations: samples or, if there are few, parts of them
         self.rows = 0
-        self._parts = math.ceil((samples if samples >= 2 * TAIL else _LEAST_OBSERVATIONS) / batches)
+        self._parts = math.ceil(
+            (samples if samples >= ENOUGH_SAMPLES else _LEAST_OBSERVATIONS) / batches
+        )
         self._is_non_negative = is_non_negative
         self._peaks: list[np.ndarray] = []
 
@@ -60,7 +64,7 @@ class Extremes:
             peaks = np.stack([-lowest, highest])
             self._peaks.append(np.concatenate([peaks, peaks.max(1, keepdims=True)], 1))
             self.count += 1
-        if len(self._peaks) > 4 * TAIL:
+        if len(self._peaks) > 4 * _TAIL:
             self._peaks = list(self._ranked())
 
     def peaks(self) -> np.ndarray:
@@ -72,7 +76,7 @@ class Extremes:
         return self._ranked()[..., -1].astype(np.float64)
 
     def _ranked(self) -> np.ndarray:
-        return np.sort(self._peaks, axis=0)[: -TAIL - 2 : -1].copy()
+        return np.sort(self._peaks, axis=0)[: -_TAIL - 2 : -1].copy()
 
 
 class RowSample:

@@ -11,13 +11,14 @@ from gq.ir import Expr, Function, IRModule, calls
 from gq.passes import pipelines
 from gq.progress import Progress, silent
 from gq.quantization.annotation import annotate
-from gq.quantization.calibration import Samples, fit_table
+from gq.quantization.calibration import fit_table
 from gq.quantization.checking import Checker, mend
 from gq.quantization.config import QConfig, resolve_config
 from gq.quantization.noise import BEST_DB
 from gq.quantization.points import is_marked
 from gq.quantization.realization import realize
 from gq.quantization.running import one_blas_thread
+from gq.quantization.samples import usable_samples
 from gq.quantization.table import ScaleTable
 
 log = logging.getLogger("gq.quantization")
@@ -25,9 +26,6 @@ log = logging.getLogger("gq.quantization")
 # An 8-bit model under the first figure has collapsed, and is mended up to the second.
 COLLAPSED_DB, MENDED_DB = 12.0, 20.0
 _DB_A_BIT = 6.0
-_FEWEST_TO_HOLD_OUT = 48
-_ONE_HELD_OUT_IN = 12
-_MOST_CHECKED = 16
 
 
 def quantize(
@@ -68,19 +66,14 @@ def _is_quantized_already(annotated: IRModule) -> bool:
 def _quantize_and_check(
     annotated: IRModule, data: Dataset, config: QConfig, progress: Progress
 ) -> IRModule:
-    everything = range(len(data))
+    samples = usable_samples(data, config)
     # Relay's modes are defined over all samples.
-    holds_out = len(data) >= _FEWEST_TO_HOLD_OUT and config.calibrate_mode == "mse"
-    count = min(len(data) // _ONE_HELD_OUT_IN if holds_out else len(data), _MOST_CHECKED)
-    checked = {(2 * index + 1) * len(data) // (2 * count) for index in range(count)}
-    fitted = set(everything) - checked if holds_out else everything
-    table = fit_table(annotated, Samples(data, fitted), config, progress)
+    fitted, checked = samples.split(may_hold_out=config.calibrate_mode == "mse")
+    table = fit_table(annotated, fitted, config, progress)
     progress("Checking against float", 0, None)
-    table, sqnr = _check(
-        Checker(annotated, Samples(data, checked), config), table, config, progress
-    )
+    table, sqnr = _check(Checker(annotated, checked, config), table, config, progress)
     result = realize(annotated, table, config)
-    found = {"sqnr_db": sqnr, "checked_samples": count, "held_out": holds_out}
+    found = {"sqnr_db": sqnr, "checked_samples": len(checked.chosen), "held_out": fitted != samples}
     return result.with_attrs(quantization={**result.attrs["quantization"], **found})
 
 

@@ -23,7 +23,11 @@ def prepare(
     module: IRModule | Function | Expr, params: Mapping[str, Any] | None = None
 ) -> IRModule:
     """The same model with batch norms folded, and each layer in float32 under a name of its own."""
+    if params is not None and not isinstance(params, Mapping):
+        raise ConfigError("params maps input names to weights; pass samples as dataset=...")
     module = pipelines.simplify(IRModule.from_expr(module), params)
+    if params and not module.main.params:
+        raise ConfigError("params makes every input a constant; pass samples as dataset=...")
     body = rewrite(
         module.main.body, _in_float32, _as_matrix_product, _transpose_first, merge_views, fold_call
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gq.quantization.observers import Extremes
+from gq.quantization.observers import ENOUGH_SAMPLES, Extremes
 
 # The error of a clipped peak does not average out in later layers, as that of rounding does.
 _HARM_OF_CLIPPING = 3
@@ -16,8 +16,6 @@ _CLIPPED_TOGETHER = 10
 _STRETCHES = np.reshape([1, 1.4, 2, 2.8, 4], (-1, 1, 1))
 _LIKENESSES = np.reshape([0.5, 1, 1.5], (-1, 1, 1, 1))
 _HEADROOMS = np.reshape([0.05, 0.25, 0.6, 1.5], (-1, 1))
-# Fewer samples than this say too little about single channels.
-_ENOUGH_SAMPLES = 16
 _SHRINKS = np.geomspace(1, 0.1, 16)
 
 
@@ -55,7 +53,7 @@ def expected_range(
     width = np.maximum(peaks[0].sum(0), 1e-30)
     # A peak has neighbours that are nearly as high, and more of them in a larger sample.
     cost = _HARM_OF_CLIPPING * math.sqrt(extremes.rows / extremes.count) / extremes.rows
-    doubt = max(1 - extremes.samples / _ENOUGH_SAMPLES, 0) ** 2
+    doubt = max(1 - extremes.samples / ENOUGH_SAMPLES, 0) ** 2
     ends, clipping = [], 0.0
     for side, limit in enumerate((-bounds[0], bounds[1])):
         tail = peaks[:, side]

@@ -6,6 +6,7 @@ from functools import partial
 from gq import ops
 from gq.errors import QuantizationError
 from gq.ir import Call, Expr, IRModule, find_users, post_order, rebuild, rewrite
+from gq.ir.traversal import Rule
 from gq.passes.folding import fold_call
 from gq.quantization.arithmetic import lower
 from gq.quantization.config import QConfig, resolve_config, suggestion
@@ -43,7 +44,7 @@ def realize_body(
     body: Expr, table: ScaleTable, config: QConfig
 ) -> tuple[Expr, dict[str, LayerRecord]]:
     realizer = _Realizer(body, table, config)
-    rules = [partial(fuse, config=config), hoist_encoding]
+    rules: list[Rule] = [partial(fuse, config=config), hoist_encoding]
     rules += [] if config.integer_sections else [absorb_constants]
     fused = rewrite(rebuild(body, realizer.visit), *rules)
     return rewrite(fused, partial(lower, config=config), fold_call), realizer.records

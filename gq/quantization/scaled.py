@@ -39,8 +39,8 @@ class Scaled(Op):
     kind, foldable, label = Kind.ELEMENTWISE, False, "scaled"
 
     def infer(self, *values: TensorType) -> TensorType:
-        arrays = (*values, *self.scales, self.offset)
-        return TensorType(broadcast_shapes(*(array.shape for array in arrays)))
+        shapes = [value.shape for value in values] + [scale.shape for scale in self.scales]
+        return TensorType(broadcast_shapes(*shapes, self.offset.shape))
 
 
 @dataclass(frozen=True, eq=False)

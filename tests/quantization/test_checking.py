@@ -56,6 +56,24 @@ def test_a_higher_target_leaves_more_layers_in_float(rng):
     assert 0 == counts[0] < counts[1] < counts[2] == 7
 
 
+def test_one_freak_value_does_not_take_the_range(rng, caplog):
+    graph = networks.resnet(rng)
+    data = samples(rng, graph, 40)
+    data["x"][2, 1, 2, 2] = 1e4
+    model = gq.quantize(graph, dataset=data)
+    assert float_layers(model) == []
+    assert "sample 2 of input 'x'" in caplog.text
+    assert worst_sqnr(graph, model, samples(rng, graph)) > 30
+
+
+def test_a_few_large_samples_do_not_hide_a_collapse(rng):
+    graph = networks.conv(rng, networks.image(), 4)
+    data = samples(rng, graph, 8)
+    data["x"][:2] *= 1000
+    model = gq.quantize(graph, dataset=data)
+    assert worst_sqnr(graph, model, samples(rng, graph)) > 20
+
+
 def test_labels_are_checked_by_the_scores_behind_them(rng):
     graph = gq.argmax(with_cancellation(rng, common=3000), axis=2)
     assert float_layers(gq.quantize(graph, dataset=samples(rng, graph))) == ["fragile"]

@@ -63,6 +63,13 @@ def test_the_default_scheme_refuses_to_guess_without_data(graph):
         gq.quantize(graph, config=gq.qconfig(preset="relay", min_sqnr=20))
 
 
+def test_samples_in_the_place_of_params_are_refused(rng, graph):
+    data = samples(rng, graph, 2)
+    for params in (data, data["x"], "calibration.npz"):
+        with pytest.raises(gq.ConfigError, match="dataset="):
+            gq.quantize(graph, params)
+
+
 def test_layers_are_skipped_by_name(rng, graph):
     data = samples(rng, graph, 16)
     model = gq.quantize(graph, dataset=data, config=gq.qconfig(skip_layers=["a2", "classifier"]))
