@@ -30,7 +30,8 @@ def _stem() -> Expr:
 
 def _bottleneck() -> Expr:
     x = image(256, 9, 10)
-    return channels_last(convolve(convolve(convolve(x, 64), 64, (3, 3)), 256, residual=x))
+    block = convolve(convolve(convolve(x, 64), 64, (3, 3)), 256, residual=x)
+    return channels_last(convolve(block, 64))
 
 
 def _inverted_residual() -> Expr:
@@ -89,6 +90,8 @@ CASES: Mapping[str, Callable[[], Expr]] = {
     "float batch_matmul": lambda: ops.BatchMatmul()(_input(9, 21), _input(11, 21, name="y")),
     "max pool": lambda: _max_pool(image(48, 13, 11)),
     "global average pool": lambda: ops.Mean((2, 3))(_input(40, 7, 7)),
+    "global sum, channels last": lambda: ops.Reduce("sum", (1,))(_input(49, 72)),
+    "peak of long rows": lambda: ops.Reduce("max", (2,))(abs(_input(3, 1500))),
     "quantize + table": _quantize_and_table,
     "gelu": lambda: ops.Gelu()(_input(333)),
     "softmax": lambda: ops.Softmax(axis=2)(_input(5, 77)),

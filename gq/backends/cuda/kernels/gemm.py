@@ -18,6 +18,7 @@ from gq.runtime.program import MatmulStep, Step
 _SPLITS = (2, 4, 8)
 SPLIT_LATENCY = 3 * cost.MEMORY_LATENCY  # to store and fence, to count, and to load
 BARRIER_LATENCY = 60
+_SETUP_INSTRUCTIONS, _STEP_INSTRUCTIONS = 150, 30  # of each thread, for addresses
 SHORT_FORMULA = 16  # instructions: one that needs few registers beside a large tile's sums
 # A larger epilogue, unrolled over a warp's sums, would not fit the instruction cache.
 _MOST_EPILOGUE_INSTRUCTIONS = 3000
@@ -103,12 +104,13 @@ def candidates(step: Step, device: Device) -> Iterator[Candidate]:
 
 
 def tilings(product: Product, device: Device) -> Iterator[Candidate]:
-    for tile in TILES:
-        if _suits(tile, product):
-            gemm = _Gemm(product, tile.fitted(device), 1)
-            splits = [n for n in _SPLITS if gemm.tiles * n <= 2 * device.multiprocessors]
-            for count in (1, *(n for n in splits if gemm.steps >= 2 * n and tile.sums <= 64)):
-                yield replace(gemm, splits=count).candidate(device)
+    """A candidate for each tile that suits, and split forms where its blocks are too few."""
+    for tile in (tile.fitted(device) for tile in TILES if _suits(tile, product)):
+        whole = _Gemm(product, tile, 1)
+        yield whole.candidate(device)
+        most = min(2 * device.multiprocessors // whole.tiles, whole.steps // 2)
+        splits = (count for count in _SPLITS if count <= most and tile.sums <= 64)
+        yield from (_Gemm(product, tile, count).candidate(device) for count in splits)
 
 
 def with_transposing_loader(product: Product) -> Product:
@@ -197,39 +199,41 @@ class _Gemm:
         if producer := product.a.formula:
             definitions.append(define_epilogue("Producer", producer, producer.outputs[0].buffer))
         kernel = Kernel(name, "gemm.cuh", definitions, kind, tile.threads, self.resident)
-        tiling = (
-            divisor(self.down),
-            divisor(self.across),
-            tile.split(memory, self.grid),
-            *ints(self.steps),
-        )
-        members = (*product.members(memory, space.run), *tiling)
+        tiling = divisor(self.down), divisor(self.across), tile.split(memory, self.grid)
+        members = (*product.members(memory, space.run), *tiling, *ints(self.steps))
         return kernel.launch(memory, self.grid, members, self.shared_bytes)
 
     def _work(self) -> cost.Work:
         product, tile, space = self.product, self.tile, self.product.space
         depth, outputs = self.steps * tile.depth, tile.rows * tile.columns
         rows, columns = min(tile.rows, space.rows), min(tile.columns, space.columns)
-        loading = depth * (
-            tile.rows * product.a.instructions + tile.columns * product.b.instructions
-        )
-        loading += 30 * self.steps * tile.threads
-        fragments = depth * outputs * (1 / tile.warp_rows + 1 / tile.warp_columns)
-        formula = cost.instruction_count(product.step.formula) + 48 / tile.warp_rows
-        in_flight = tile.stages if min(product.a.width, product.b.width) >= 4 else 1
+        operands = (rows + columns) * min(depth, product.depth)
         partial = 0 if self.splits == 1 else 4 * outputs * self.splits
+        fragments = depth * outputs * (1 / tile.warp_rows + 1 / tile.warp_columns)
         return cost.Work(
             blocks=self.grid[0] * self.grid[1],
             threads=tile.threads,
             registers=min(tile.sums * 3 // 2 + 72, 255),
             shared_bytes=self.shared_bytes,
             macs=outputs * depth,
-            instructions=loading + outputs * formula * tile.slices + 150 * tile.threads,
-            global_traffic=(rows + columns) * min(depth, product.depth)
-            + rows * columns * epilogue_traffic(space)
-            + partial,
-            shared_traffic=fragments + depth * (tile.rows + tile.columns),
-            latency=cost.MEMORY_LATENCY * (1 + max(self.steps / in_flight, 1))
-            + BARRIER_LATENCY * (self.steps + 3 * (tile.slices > 1))
-            + SPLIT_LATENCY * (self.splits > 1),
+            instructions=self._instructions(),
+            global_traffic=operands + partial + rows * columns * epilogue_traffic(space),
+            shared_traffic=fragments + self.steps * tile.stage_bytes,
+            latency=self._latency(),
         )
+
+    def _instructions(self) -> float:
+        product, tile = self.product, self.tile
+        copying = tile.rows * product.a.instructions + tile.columns * product.b.instructions
+        step = tile.depth * copying + tile.threads * _STEP_INSTRUCTIONS
+        # A column's constants are loaded once for all of a warp's rows.
+        output = cost.instruction_count(product.step.formula) + 48 / tile.warp_rows
+        return self.steps * step + tile.threads * (tile.sums * output + _SETUP_INSTRUCTIONS)
+
+    def _latency(self) -> float:
+        """Loads that pass through registers wait one by one."""
+        asynchronous = min(self.product.a.width, self.product.b.width) >= 4
+        waits = 1 + max(self.steps / (self.tile.stages if asynchronous else 1), 1)
+        barriers = self.steps + 3 * (self.tile.slices > 1)
+        joining = SPLIT_LATENCY * (self.splits > 1)
+        return waits * cost.MEMORY_LATENCY + barriers * BARRIER_LATENCY + joining

@@ -27,7 +27,10 @@ _NARROWEST_GROUP = 32
 
 @dataclass(frozen=True)
 class Source:
-    """An operand as a struct of sources.cuh. `width` is the bytes in each of its accesses."""
+    """An operand as a struct of sources.cuh.
+
+    `width` is the bytes in each of its copies; under 4, they pass through registers.
+    """
 
     type: str
     width: int

@@ -77,8 +77,7 @@ def _along(step: RowStep, space: Space, device: Device) -> Candidate:
     def build(memory: Memory) -> Launch:
         definition = define_folds("Formula", space, -1, in_registers=slots > 0)
         kind = template("Rows", "Formula", _THREADS, slots, whole)
-        resident = 3
-        kernel = Kernel(name, "rows.cuh", [definition], kind, _THREADS, resident)
+        kernel = Kernel(name, "rows.cuh", [definition], kind, _THREADS, resident=3)
         return kernel.launch(memory, (blocks,), (space.argument(memory),))
 
     return Candidate(name, (step,), cost.estimate(device, work, moved), build)
