@@ -1,7 +1,6 @@
 """Programs as schedules of native tasks."""
 
 import functools
-import mmap
 import statistics
 import time
 from collections.abc import Sequence
@@ -11,16 +10,16 @@ import numpy as np
 
 from gq.backends.cpu import isa as instruction_sets
 from gq.backends.cpu import native
+from gq.backends.cpu.arguments import Arguments
 from gq.backends.cpu.heap import Heap, address_of, pages, round_up
 from gq.backends.cpu.instance import Instance
-from gq.backends.cpu.jobs import SLACK, Parts, Schedule, Task
+from gq.backends.cpu.jobs import Parts, Schedule, Task
 from gq.backends.cpu.site import Planned, Site, Weights
 from gq.backends.cpu.splitting import split
 from gq.backends.cpu.threads import Pool, usable_cores
 from gq.errors import InputError
 from gq.runtime.backend import Launch
 from gq.runtime.program import ConvStep, Program, Step
-from gq.runtime.views import View
 
 
 class CpuBackend:
@@ -35,7 +34,7 @@ class CpuBackend:
 
     @functools.cached_property
     def pool(self) -> Pool:
-        return Pool(self.isa, self.threads)
+        return Pool(self.threads)
 
     def adopt(self, array: Any) -> np.ndarray:
         try:
@@ -54,18 +53,15 @@ class CpuBackend:
 
 
 class CpuPlan:
-    """Either the threads share each step of one instance, or each has its own, for whole parts.
-
-    Kernels read the caller's arrays and write the new ones in place.
-    """
+    """Either the threads share each step of one instance, or each has its own, for whole parts."""
 
     def __init__(self, backend: CpuBackend, program: Program) -> None:
         self._program, self._pool = program, backend.pool
         self._site = site = backend.site(backend.threads)
         self._parts, part = split(program, site.threads)
-        self._arguments = site.heap.zeros([len(program.inputs + program.outputs)], np.int64)
+        self._arguments = Arguments(program, site.heap)
         threads = [site.threads] if self._parts == 1 else [1] * min(site.threads, self._parts)
-        arguments = address_of(self._arguments)
+        arguments = self._arguments.address
         self._instances = [Instance(part, backend.site(n), arguments) for n in threads]
         pitch = self._instances[0].scratch_bytes
         self._scratch = pages(site.threads * pitch).reshape(site.threads, pitch)
@@ -96,15 +92,15 @@ class CpuPlan:
         return self._site.heap.nbytes + self._scratch.nbytes + instances
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        arrays = self._bind(inputs)
+        arrays = self._arguments.bind(inputs)
         self._execute(self._whole)
-        return arrays[len(inputs) :]
+        return self._arguments.results(arrays)
 
     def time(self, inputs: Sequence[np.ndarray], repeats: int) -> list[float]:
         return [seconds for (seconds,) in self._time([self._whole], inputs, repeats)]
 
     def profile(self, inputs: Sequence[np.ndarray], repeats: int) -> list[float]:
-        """Of a batch that runs in parts, the first is timed, and counts for all that a thread does."""
+        """Of a batch in parts, the first is timed, and counts for all that one thread takes."""
         _, *steps = zip(*self._time(self._singles, inputs, repeats), strict=True)
         return [statistics.median(times) * self._parts / len(self._instances) for times in steps]
 
@@ -115,7 +111,7 @@ class CpuPlan:
     def _time(
         self, schedules: Sequence[int], inputs: Sequence[np.ndarray], repeats: int
     ) -> list[list[float]]:
-        arrays, passes = self._bind(inputs), []
+        arrays, passes = self._arguments.bind(inputs), []
         for _ in range(repeats):
             moments = [time.perf_counter()]
             for schedule in schedules:
@@ -129,7 +125,7 @@ class CpuPlan:
         heap, taken = self._site.heap, address_of(self._counters[-1, -1:])
         jobs = [
             Parts(
-                count=count,
+                parts=count,
                 taken=taken,
                 bindings=heap.records(*instance.bindings),
                 binding_count=len(instance.bindings),
@@ -138,7 +134,7 @@ class CpuPlan:
             )
             for instance in instances
         ]
-        return Task(self._site.kernel("scheduler.parts"), heap.records(*jobs), len(jobs))
+        return self._site.task("scheduler.parts", len(jobs), *jobs)
 
     def _schedule(self, tasks: Sequence[Task]) -> int:
         heap = self._site.heap
@@ -154,12 +150,6 @@ class CpuPlan:
             )
         )
 
-    def _bind(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The arrays that kernels will use, which must be held until they have run."""
-        arrays = [*map(_readable_past_end, inputs), *map(_with_slack, self._program.outputs)]
-        self._arguments[:] = [address_of(array) for array in arrays]
-        return arrays
-
     def _execute(self, schedule: int) -> None:
         self._counters.fill(0)
         self._pool.run(schedule, self._board, self._is_parallel)
@@ -168,19 +158,6 @@ class CpuPlan:
         lines = [f"# {planned.kernel} for {self._site.isa.name}, in {planned.task.items} items"]
         lines += [f"%{n} = {line}" for n, line in enumerate(step.formula.instructions)]
         return "\n".join(lines)
-
-
-def _with_slack(like: View | np.ndarray) -> np.ndarray:
-    return np.empty(like.size + SLACK, like.dtype)[: like.size].reshape(like.shape)
-
-
-def _readable_past_end(array: np.ndarray) -> np.ndarray:
-    """Kernels load whole vectors, which is harmless unless one reaches into the next page."""
-    if -(address_of(array) + array.nbytes) % mmap.PAGESIZE >= SLACK:
-        return array
-    copy = _with_slack(array)
-    copy[...] = array
-    return copy
 
 
 def _bytes_moved(step: Step) -> int:

@@ -146,4 +146,4 @@ def _in_blocks(
     operands = _operand_table(site, step, views)
     job = Blocks(kernel, operands, outers, rows, columns, outer_block, row_block, column_block)
     items = math.prod(map(ceil_div, (outers, rows, columns), job[-3:]))
-    return Planned(name, site.task("drivers.blocks", job, items), HEADER)
+    return Planned(name, site.task("drivers.blocks", items, job), HEADER)

@@ -1,5 +1,6 @@
 """Planning convolutions, dense layers and matrix products on the one microkernel."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -22,6 +23,7 @@ from gq.backends.cpu.jobs import (
 )
 from gq.backends.cpu.packing import (
     PackedFilters,
+    Repeats,
     activation_shift,
     exact_product,
     pack_filters,
@@ -35,6 +37,7 @@ _BLOCK_BYTES = 256 << 10  # of activations, which stay in the second-level cache
 _SMALL_WEIGHTS = 256 << 10  # these stay there themselves, so blocks may be short
 _SHORT_BLOCK = 192
 _LEAST_ROWS = 12
+_SHARED_WEIGHTS = 320 << 10  # up to here, every thread reads all the weights and keeps its pixels
 _FUSED_STEPS, _FUSED_INSTRUCTIONS, _FUSED_SIDE = 64, 24, 14
 _CHUNK_ROWS = 48  # their sums take a quarter of the first-level cache
 
@@ -82,7 +85,7 @@ def plan_matmul(site: Site, step: MatmulStep) -> Planned:
         prepare = site.kernel("products.pack", product, vectors, shifted, by_column)
         place = column % STRIP * WORD * (steps + 1)
         nbytes = vectors * isa.vector_bytes * (steps + 1)
-        panels.append(Panel(multiply, place, nbytes, steps, offsets, 0, column, count, prepare))
+        panels.append(Panel(multiply, place, nbytes, steps, offsets, 0, 0, column, count, prepare))
     matrices = Matrices(site.address(b), *(n * b.buffer.itemsize for n in b.strides), depth)  # type: ignore[call-arg]
     return _plan(site, step, product, source, panels, wanted, matrices)
 
@@ -113,11 +116,8 @@ def _block_pixels(source: Source, product: Product, weight_bytes: int, wanted: i
     total, most = images.output_pixels(source), _most_pixels(source, product)
     if weight_bytes <= _SMALL_WEIGHTS:
         most = min(most, _SHORT_BLOCK)
-    is_few = total < _LEAST_ROWS * wanted
-    if is_few or weight_bytes > max(
-        2 * total * source.channels * WORD // product.depth,
-        int(__import__("os").environ.get("SW", 320)) << 10,
-    ):
+    input_bytes = total * source.channels * WORD // product.depth
+    if total < _LEAST_ROWS * wanted or weight_bytes > max(2 * input_bytes, _SHARED_WEIGHTS):
         return most
     return ceil_div(total, round_up(ceil_div(total, most), wanted))
 
@@ -143,10 +143,9 @@ def _filter_panels(
             multiply=kernels[panel.vectors],
             weights=panel.address,
             nbytes=panel.nbytes,
-            steps=len(offsets) + len(panel.repeats),
-            offsets=_offsets(site, np.append(offsets, offsets[panel.repeats]))
-            if len(panel.repeats)
-            else plain,
+            steps=len(offsets),
+            offsets=plain,
+            repeats=_repeat_table(site, panel.repeats, offsets) if panel.repeats else 0,
             start=panel.group * group_bytes,
             column=panel.column,
             columns=panel.columns,
@@ -154,6 +153,11 @@ def _filter_panels(
         )
         for panel in packed.panels
     ]
+
+
+def _repeat_table(site: Site, repeats: Repeats, offsets: np.ndarray) -> int:
+    ends = [0, *itertools.accumulate(map(len, repeats))]
+    return site.heap.put(np.concatenate([ends, *(offsets[n] for n in repeats)]).astype(np.int32))
 
 
 def _strips(site: Site, panels: Sequence[Panel]) -> list[Strip]:
@@ -212,6 +216,7 @@ def _plan(
         strips=site.heap.records(*strips),
         strip_count=len(strips),
         shares=shares,
+        tile_rows=site.isa.tile_rows,
         chunk=chunk,
         finish=finish,
         operands=operands,
@@ -222,4 +227,4 @@ def _plan(
     )
     scratch = packed + (STRIP_PITCH * (panels[0].steps + 1) if matrices else 0)
     name = f"{'matmul' if matrices else 'conv'}_{product.name}"
-    return Planned(name, site.task("drivers.gemm", job, blocks * shares), scratch)
+    return Planned(name, site.task("drivers.gemm", blocks * shares, job), scratch)

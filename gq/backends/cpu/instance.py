@@ -1,7 +1,6 @@
 """A program laid out in memory: its arena and a task for each step."""
 
 import collections
-import os
 
 from gq.backends.cpu.elementwise import plan_map, plan_rows
 from gq.backends.cpu.gemm import plan_conv, plan_matmul
@@ -68,9 +67,7 @@ def _place_buffers(
     uses: dict[int, dict[int, list[Buffer]]] = collections.defaultdict(dict)
     for index, step in enumerate(program.steps):
         for buffer in (view.buffer for view in step.reads + step.outputs):
-            is_apart = (
-                threads > 1 and buffer.nbytes <= _CACHED_BYTES and os.environ.get("AP", "1") == "1"
-            )
+            is_apart = threads > 1 and buffer.nbytes <= _CACHED_BYTES
             uses[buffer.nbytes if is_apart else 0].setdefault(index, []).append(buffer)
     offsets: dict[Buffer, int] = {}
     total = 0

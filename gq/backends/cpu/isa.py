@@ -1,9 +1,11 @@
 """The instruction sets that kernels are generated for, and the products that each one offers."""
 
+import functools
 import os
+import platform
+import sys
 from dataclasses import dataclass
-
-import llvmlite.binding as llvm
+from pathlib import Path
 
 from gq.errors import ConfigError
 
@@ -32,7 +34,7 @@ VPDPWSSD = Product("vpdpwssd", "int16", "int16", 2, 1.0)
 PMADDUBSW = Product("pmaddubsw", "uint8", "int8", 4, 2.0, saturates=True)
 PMADDWD = Product("pmaddwd", "int16", "int16", 2, 1.27)
 SDOT = Product("sdot", "int8", "int8", 4, 1.0)
-WIDENING = Product("widening", "int16", "int16", 2, 3.0)
+WIDENING = Product("widening", "int16", "int16", 2, 4.0)
 
 
 @dataclass(frozen=True)
@@ -75,19 +77,31 @@ ISAS = {
         Isa("avx512", "x86_64", _AVX512, 64, 5, 4, PMADDWD, PMADDUBSW),
         Isa("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 32, 6, 2, VPDPWSSD, VPDPBUSD),
         Isa("avx2", "x86_64", _AVX2, 32, 5, 2, PMADDWD, PMADDUBSW),
-        Isa("neondot", "aarch64", ("neon", "dotprod"), 16, 6, 4, WIDENING, SDOT),
+        Isa("neondot", "aarch64", ("dotprod",), 16, 6, 4, WIDENING, SDOT),
         Isa("portable", "", (), 16, 4, 2, WIDENING, None),
     )
 }
+PORTABLE = ISAS["portable"]
 
 
 def supported() -> list[Isa]:
     """What this processor can run, fastest first."""
-    triple = llvm.get_process_triple()
-    present = {name for name, on in llvm.get_host_cpu_features().items() if on}
-    if triple.startswith("arm64-apple"):  # LLVM lists no features there, and every chip has these
-        present |= {"neon", "dotprod"}
+    present = _host_features()
     return [isa for isa in ISAS.values() if present.issuperset(isa.features)]
+
+
+@functools.cache
+def _host_features() -> frozenset[str]:
+    """Linux lists them, which spares loading LLVM."""
+    if sys.platform == "linux":
+        with Path("/proc/cpuinfo").open() as lines:
+            flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+        return frozenset(flags.replace("_", "").replace("asimddp", "dotprod").split())
+    if (sys.platform, platform.machine()) == ("darwin", "arm64"):
+        return frozenset({"dotprod"})
+    import llvmlite.binding as llvm
+
+    return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
 
 
 def choose(name: str | None = None) -> Isa:

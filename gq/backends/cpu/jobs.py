@@ -75,7 +75,7 @@ class Binding(NamedTuple):
 class Parts(NamedTuple):
     """One instance of a program, which runs parts of a batch on one thread while any are left."""
 
-    count: int
+    parts: int
     taken: int  # the address of the counter that instances share
     bindings: int
     binding_count: int
@@ -131,13 +131,14 @@ class Source(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """The packed weights of a few vectors of columns: initial sums, then the words of each step."""
+    """The packed weights of a few vectors of columns: initial sums, steps, repeated steps."""
 
     multiply: int
     weights: int
     nbytes: int
     steps: int
     offsets: int  # for each step, an int32 distance from a row's start to its word
+    repeats: int  # as int32: where each vector's repeated steps begin and end, then their offsets
     start: int  # what its group of channels adds to each of those
     column: int
     columns: int
@@ -174,6 +175,7 @@ class Gemm(NamedTuple):
     strips: int
     strip_count: int
     shares: int
+    tile_rows: int
     chunk: int  # the rows of sums that are kept at one time
     finish: int
     operands: int
@@ -211,6 +213,7 @@ class Winograd(NamedTuple):
     panel_bytes: int
     steps: int  # pairs of input channels
     columns: int
+    lanes: int
     strip: int  # columns
     shares: int
     filter_excess: int  # for paired steps, the negated sums of `b0 b1`, by panel and position

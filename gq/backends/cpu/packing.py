@@ -9,6 +9,11 @@ from gq.backends.cpu.isa import FLOATS, Isa, Product
 
 # 255 times a pair of weights fits int16 if their sum is no further from zero than this.
 _SAFE_PAIR = 128
+_SAMPLED_COLUMNS = 64
+
+
+# For each vector of a panel, the steps that come again with the weights they had to leave out.
+Repeats = tuple[np.ndarray, ...]
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,7 @@ class PackedPanel:
     group: int
     column: int
     columns: int
-    repeats: np.ndarray  # the steps that come again at the end, with what they had to leave out
+    repeats: Repeats
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ def pack_filters(
             column = group * per_group + start
             vectors = ceil_div(columns, isa.lanes)
             panel, repeats = _pack_panel(
-                heap, product, words[column : column + columns], vectors * isa.lanes, shift
+                heap, product, words[column : column + columns], isa.lanes, shift
             )
             place = address_of(panel), panel.nbytes, vectors, group, column, columns
             panels.append(PackedPanel(*place, repeats))
@@ -110,8 +115,10 @@ def _unsafe_pairs(words: np.ndarray) -> np.ndarray:
     return np.abs((pairs >> 8) + ((pairs << 8) >> 8)) > _SAFE_PAIR
 
 
-def _steps_with(unsafe: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(unsafe.any(axis=0).any(axis=1)).astype(np.int32)
+def _steps_to_repeat(unsafe: np.ndarray, lanes: int) -> Repeats:
+    by_step = unsafe.view(np.uint16)[:, :, 0]
+    starts = range(0, len(unsafe), lanes)
+    return tuple(np.flatnonzero(by_step[start : start + lanes].any(axis=0)) for start in starts)
 
 
 def _best_product(isa: Isa, dtype: str, runs: np.ndarray) -> Product:
@@ -119,33 +126,39 @@ def _best_product(isa: Isa, dtype: str, runs: np.ndarray) -> Product:
     exact, byte = exact_product(isa, dtype), isa.byte_product
     if exact is FLOATS or byte is None or not byte.saturates:
         return exact
-    spans = panel_spans(isa, len(runs))
-    samples = [
-        _as_words(runs[start : start + n], byte) for start, n in spans[:: 1 + len(spans) // 4]
-    ]
-    steps = np.mean([w.shape[1] + len(_steps_with(_unsafe_pairs(w))) for w in samples])
+    sample = _as_words(runs[:_SAMPLED_COLUMNS], byte)
+    repeats = _steps_to_repeat(_unsafe_pairs(sample), isa.lanes)
+    steps = sample.shape[1] + np.mean([len(steps) for steps in repeats])
     exact_steps = runs.shape[1] * ceil_div(runs.shape[2], exact.depth)
     # Bytes need no widening and half the memory, which is worth about a tenth.
     return byte if steps * byte.cost < 1.1 * exact_steps * exact.cost else exact
 
 
 def _pack_panel(
-    heap: Heap, product: Product, words: np.ndarray, width: int, shift: int
-) -> tuple[np.ndarray, np.ndarray]:
-    columns, repeats = len(words), np.empty(0, np.int32)
+    heap: Heap, product: Product, words: np.ndarray, lanes: int, shift: int
+) -> tuple[np.ndarray, Repeats]:
+    (columns, steps, _), width = words.shape, round_up(len(words), lanes)
     initial = words.sum(axis=(1, 2), dtype=np.int32) * np.int32(-shift) if shift else 0
+    if columns < width:
+        words = np.pad(words, ((0, width - columns), (0, 0), (0, 0)))
     words = words.astype(product.weights, copy=False)
-    if product.saturates:
-        unsafe = _unsafe_pairs(words)
-        repeats = _steps_with(unsafe)
-        # The second weight of each unsafe pair moves to the repeat, where it is alone in its pair.
-        excess = (words.view(np.uint16)[:, repeats] & 0xFF00) * unsafe[:, repeats]
-        words = np.concatenate([words.view(np.uint16), excess], axis=1)
-        words[:, repeats] ^= excess
-    panel = heap.zeros((1 + words.shape[1], width), np.int32)
-    panel[0, :columns] = initial
-    panel[1:, :columns] = words.view(np.int32)[:, :, 0].T
+    words, repeats, excess = _without_excess(words, lanes) if product.saturates else (words, (), [])
+    panel = heap.zeros([(1 + steps) * width + sum(part.size for part in excess)], np.int32)
+    panel[:columns] = initial
+    main, rest = np.split(panel[width:], [steps * width])
+    main.reshape(steps, width)[:] = words.view(np.int32)[:, :, 0].T
+    if excess:
+        np.concatenate(excess, axis=None, out=rest)
     return panel, repeats
+
+
+def _without_excess(words: np.ndarray, lanes: int) -> tuple[np.ndarray, Repeats, list[np.ndarray]]:
+    """The second weight of each unsafe pair moves to a repeat, where it is alone in its pair."""
+    unsafe, pairs = _unsafe_pairs(words), words.view(np.uint16)
+    moved, repeats = (pairs & 0xFF00) * unsafe, _steps_to_repeat(unsafe, lanes)
+    by_vector = moved.view(np.int32).reshape(len(repeats), lanes, -1)
+    excess = [part[:, steps].T for part, steps in zip(by_vector, repeats, strict=True)]
+    return pairs ^ moved, repeats, excess
 
 
 def pack_depthwise(heap: Heap, isa: Isa, dtype: str, filters: np.ndarray) -> int:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gq.backends.cpu import native
 from gq.backends.cpu.heap import Heap, Relative, address_of
-from gq.backends.cpu.isa import Isa
+from gq.backends.cpu.isa import PORTABLE, Isa
 from gq.backends.cpu.jobs import Task
 from gq.runtime.views import Buffer, View
 
@@ -69,5 +69,6 @@ class Site:
         each = int(cycles / (self.threads * _USUAL_ITEM_CYCLES))
         return self.threads * max(min(each, _ITEMS_PER_THREAD), 1)
 
-    def task(self, driver: str, job: tuple[int, ...], items: int) -> Task:
-        return Task(self.kernel(driver), self.heap.records(job), items)
+    def task(self, driver: str, items: int, *jobs: tuple[int, ...]) -> Task:
+        """Drivers have no vector code, so one build serves every instruction set."""
+        return Task(native.address(driver, PORTABLE), self.heap.records(*jobs), items)

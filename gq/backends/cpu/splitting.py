@@ -23,7 +23,7 @@ class _InseparableError(Exception):
 
 
 def split(program: Program, threads: int) -> tuple[int, Program]:
-    """The number of parts, and the program of one. That is 1 and the whole, if nothing is better."""
+    """The number of parts and the program of one: 1 and the whole, if nothing is better."""
     batch = program.inputs[0].shape[0] if program.inputs and program.inputs[0].shape else 1
     layers = [step for step in program.steps if isinstance(step, ConvStep)]
     weight_bytes = sum(step.weights.data.nbytes for step in layers)
@@ -75,7 +75,7 @@ class _Cutter:
             _require(axis == 1 and g.size == g.strides == (1, 1) and g.before == (0, 0))
             _require(g.output == step.image.shape[1:3] == row)
             image = self._view(step.image, 2)
-            changes.update(image=image, geometry=dataclasses.replace(g, output=image.shape[1:3]))
+            changes.update(image=image, geometry=dataclasses.replace(g, output=(1, image.shape[2])))
         return dataclasses.replace(step, **changes)
 
     def _view(self, view: View, axis: int) -> View:

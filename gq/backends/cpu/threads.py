@@ -1,5 +1,6 @@
 """The worker threads of an engine."""
 
+import functools
 import os
 import threading
 import weakref
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from gq.backends.cpu import native
 from gq.backends.cpu.heap import LINE, address_of, ceil_div, pages
-from gq.backends.cpu.isa import Isa
+from gq.backends.cpu.isa import PORTABLE
 
 
 def usable_cores() -> int:
@@ -45,7 +46,8 @@ class _Crew:
     def __init__(self, participate: Callable[..., None], threads: int) -> None:
         self.process = os.getpid()
         self.busy = threading.Lock()
-        self.board = pages(LINE)
+        self._memory = pages(LINE)
+        self.board = address_of(self._memory)
         self._participate, self._dismissed = participate, False
         self._bells = [threading.Event() for _ in range(1, threads)]
         self._threads = [
@@ -57,7 +59,7 @@ class _Crew:
 
     def _serve(self, number: int, bell: threading.Event) -> None:
         while not self._dismissed and bell.wait():
-            self._participate(address_of(self.board), 0, number)
+            self._participate(self.board, 0, number)
             bell.clear()
 
     def wake(self) -> None:
@@ -78,10 +80,11 @@ class _Crew:
 class Pool:
     """Runs schedules. Workers start at first need, again after a fork, and end with the pool."""
 
-    def __init__(self, isa: Isa, threads: int) -> None:
+    def __init__(self, threads: int) -> None:
         self._threads = threads
         self._crew: _Crew | None = None
-        self._participate = native.as_function(native.address("scheduler.participate", isa), 3)
+        participate = native.as_function(native.address("scheduler.participate", PORTABLE), 4)
+        self._participate = functools.partial(participate, native.library_address("sched_yield"))
 
     def run(self, schedule: int, own_board: int, is_parallel: bool) -> None:
         """One native call. If the workers are busy with another caller, this thread works alone."""
@@ -91,7 +94,7 @@ class Pool:
             return
         try:
             crew.wake()
-            self._participate(address_of(crew.board), schedule, 0)
+            self._participate(crew.board, schedule, 0)
         finally:
             crew.busy.release()
 

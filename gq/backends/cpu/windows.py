@@ -96,4 +96,4 @@ def _plan(
         words=words,
     )
     items = images.block_count(source) * ceil_div(source.channels, share)
-    return site.task("drivers.windows", job, items), HEADER + words
+    return site.task("drivers.windows", items, job), HEADER + words

@@ -1,5 +1,6 @@
 """Planning 3x3 convolutions by Winograd's method, where that is provably exact and faster."""
 
+import itertools
 import math
 
 import numpy as np
@@ -101,12 +102,12 @@ def _blocked(site: Site, step: ConvStep) -> Source:
 
 
 def _pack(heap: Heap, isa: Isa, filters: np.ndarray) -> np.ndarray:
-    """As [panel][step][register][tap][lane][channel of the pair]."""
+    """As [panel][step][register][tap][lane][channel of the pair], with an even number of steps."""
     count, channels = filters.shape[:2]
-    padding = -count % (PANEL_VECTORS * isa.lanes), channels % 2
+    padding = -count % (PANEL_VECTORS * isa.lanes), -channels % 4
     if any(padding):
         filters = np.pad(filters, [(0, n) for n in (*padding, 0, 0)])
-    taps = filters.view(np.uint8).reshape(-1, PANEL_VECTORS, isa.lanes, ceil_div(channels, 2), 2, 9)
+    taps = filters.view(np.uint8).reshape(-1, PANEL_VECTORS, isa.lanes, filters.shape[1] // 2, 2, 9)
     pairs = (taps[..., 1, :].astype(np.uint16) << 8 | taps[..., 0, :]).transpose(0, 3, 1, 4, 2)
     packed = heap.zeros(pairs.shape, np.uint16)
     packed[...] = pairs
@@ -143,6 +144,24 @@ def _pairing(site: Site, step: ConvStep) -> tuple[int, int]:
     return excess, site.kernel("winograd.input_excess")
 
 
+def _scratch_layout(isa: Isa, tiles: int, steps: int, width: int) -> tuple[dict[str, int], int]:
+    """The fields of `Winograd` that describe scratch, and its size."""
+    # An odd number of lines keeps the 36 positions out of each other's cache sets.
+    layout = {
+        "input_pitch": tiles * round_up(steps, CHUNK_STEPS) * WORD | LINE,
+        "product_pitch": tiles * _STRIP * WORD | LINE,
+    }
+    sizes = {
+        "inputs": POINTS**2 * layout["input_pitch"],
+        "filters": POINTS * CHUNK_STEPS * PANEL_VECTORS * isa.vector_bytes,
+        "products": POINTS**2 * layout["product_pitch"],
+        "sums": TILE * width * _STRIP * WORD,
+        "excess": POINTS**2 * tiles * WORD,
+    }
+    *starts, end = itertools.accumulate(sizes.values(), initial=HEADER)
+    return layout | dict(zip(sizes, starts, strict=True)), end
+
+
 def plan_winograd(site: Site, step: ConvStep) -> Planned:
     isa, dtype, columns = site.isa, step.image.dtype, step.shape[-1]
     packed = site.weights.once(
@@ -152,40 +171,32 @@ def plan_winograd(site: Site, step: ConvStep) -> Planned:
     source = source._replace(fill=images.fill_row(site, step.fill, dtype, source.channels, 1))
     blocks, height = images.block_count(source), _height(isa, _block_tiles(source))
     tiles, steps = round_up(_block_tiles(source), height), packed.shape[1]
-    strip = _STRIP
-    # An odd number of lines keeps the 36 positions out of each other's cache sets.
-    input_pitch = tiles * round_up(steps, CHUNK_STEPS) * WORD | LINE
-    product_pitch = tiles * strip * WORD | LINE
-    sizes = [
-        HEADER,
-        POINTS**2 * input_pitch,
-        POINTS * CHUNK_STEPS * PANEL_VECTORS * isa.vector_bytes,
-        POINTS**2 * product_pitch,
-        TILE * source.block_width * strip * WORD,
-        POINTS**2 * tiles * WORD,
-    ]
-    *places, scratch = np.cumsum(sizes).tolist()
+    layout, scratch = _scratch_layout(isa, tiles, steps, source.block_width)
+    # Loading every height now means that no other batch size compiles one.
     multipliers = {
         n: site.kernel("winograd.multiply", n, _is_paired(isa, step)) for n in _heights(isa)
     }
-    shares = min(ceil_div(site.items_for(_cost(site, step) / 2), blocks), ceil_div(columns, strip))
+    shares = min(ceil_div(site.items_for(_cost(site, step) / 2), blocks), ceil_div(columns, _STRIP))
+    filter_excess, input_excess = _pairing(site, step)
+    finish, operands = finisher(site, step)
     job = Winograd(
-        site.heap.records(source),
-        address_of(packed),
-        packed.strides[0],
-        steps,
-        columns,
-        strip,
-        shares,
-        *_pairing(site, step),
-        site.kernel("winograd.transform_input", dtype),
-        multipliers[height],
-        site.kernel("winograd.transform_output"),
-        *finisher(site, step),
-        tiles,
-        input_pitch,
-        product_pitch,
-        *places,
+        source=site.heap.records(source),
+        weights=address_of(packed),
+        panel_bytes=packed.strides[0],
+        steps=steps,
+        columns=columns,
+        lanes=isa.lanes,
+        strip=_STRIP,
+        shares=shares,
+        filter_excess=filter_excess,
+        input_excess=input_excess,
+        transform_input=site.kernel("winograd.transform_input", dtype),
+        multiply=multipliers[height],
+        transform_output=site.kernel("winograd.transform_output"),
+        finish=finish,
+        operands=operands,
+        tiles=tiles,
+        **layout,
     )
-    task = site.task("winograd.driver", job, blocks * shares)
+    task = site.task("winograd.driver", blocks * shares, job)
     return Planned(f"winograd_{isa.short_product.name}", task, scratch)

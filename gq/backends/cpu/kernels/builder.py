@@ -111,7 +111,10 @@ class Code:
 
     @contextmanager
     def loop(self, start: Int | Any, stop: Int | Any, step: Int | Any = 1) -> Iterator[Int]:
-        with cgutils.for_range_slice(self.ir, *map(_raw, (start, stop, step)), I64) as (index, _):
+        with cgutils.for_range_slice(self.ir, _raw(start), _raw(stop), _raw(step), I64) as (
+            index,
+            _,
+        ):
             yield Int(self.ir, index)
 
     def when(self, condition: Value) -> Any:
@@ -205,7 +208,7 @@ class Code:
     def interleave(self, rows: Sequence[Value]) -> Value:
         """The first element of each vector, then the second of each, and so on."""
         lanes = rows[0].type.count
-        padded = [*rows, *rows[:1] * (len(rows) == 3)]
+        padded = [*rows, rows[0]] if len(rows) == 3 else rows
         whole = self.join(padded)
         order = (row * lanes + lane for lane in range(lanes) for row in range(len(rows)))
         return self.shuffle(whole, whole, order)
@@ -241,7 +244,10 @@ class Code:
         kind, spill = value.type.element, self.temporary(value.type)
         self.store(value, spill)
         with self.loop(0, count) as lane:
-            self.store(self.load(kind, spill, lane * size_of(kind)), address, lane * stride)
+            # As an atomic store it does not become a call of memcpy, which spills every register.
+            place = self.pointer(kind, address, lane * stride)
+            scalar = self.load(kind, spill, lane * size_of(kind))
+            self.ir.store_atomic(scalar, place, "monotonic", size_of(kind))
 
     def store_first(self, value: Value, address: Int, count: Int) -> None:
         """Store `count` lanes, and touch nothing after them."""

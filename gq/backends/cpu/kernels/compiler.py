@@ -1,4 +1,4 @@
-"""From a kernel's Python function to an object file.
+"""From a kernel's Python function to machine code.
 
 Numba types and lowers the function. Its own back end is left out, because it serves only the host's
 instruction set, and caches code in a way that needs Numba at each start.
@@ -6,6 +6,7 @@ instruction set, and caches code in a way that needs Numba at each start.
 
 import importlib
 import inspect
+import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -18,7 +19,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from gq.backends.cpu.isa import Isa
 from gq.backends.cpu.kernels.builder import I64
 from gq.backends.cpu.kernels.intrinsics import record_type
-from gq.backends.cpu.native import ENTRY
+from gq.backends.cpu.native import ENTRY, FLAT, OBJECT
 
 
 class _Unoptimised(codegen.JITCodeLibrary):
@@ -34,8 +35,23 @@ class _Unoptimised(codegen.JITCodeLibrary):
 
 
 def machine_code(name: str, isa: Isa, parameters: tuple[Hashable, ...]) -> bytes:
+    """An entry for `native`'s cache."""
     machine, module = _optimised(name, isa, parameters)
-    return bytes(machine.emit_object(module))
+    is_x86_linux = machine.triple.startswith("x86_64") and "linux" in machine.triple
+    if is_x86_linux and (image := _flat_image(machine, machine.emit_assembly(module.clone()))):
+        return FLAT + image
+    return OBJECT + bytes(machine.emit_object(module))
+
+
+def _flat_image(machine: Any, text: str) -> bytes | None:
+    """Code and constants assembled as one section, unless that leaves anything for a linker."""
+    text = re.sub(r"\.section\s+\.rodata.*", ".text", text).replace(f".globl\t{ENTRY}", "")
+    escaped = f".text\njmp {ENTRY}\n{text}".replace("\\", "\\5C").replace('"', "\\22")
+    module = llvm.parse_assembly(f'module asm "{escaped}"')
+    module.triple = machine.triple
+    assembled = llvm.ObjectFileRef.from_data(machine.emit_object(module))
+    sections = {section.name(): section.data() for section in assembled.sections()}
+    return None if b".rela.text" in sections else bytes(sections[b".text"])
 
 
 def assembly(name: str, isa: Isa, *parameters: Hashable) -> str:
@@ -68,7 +84,7 @@ def _lower(function: Callable[..., None]) -> Any:
     typing, context = target.typing_context, target.target_context
     hints = [p.annotation for p in inspect.signature(function).parameters.values()]
     arguments = tuple(types.int64 if hint is int else record_type(hint) for hint in hints)
-    flags = compiler.Flags()
+    flags: Any = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"
     library = _Unoptimised(context.codegen(), ENTRY)

@@ -83,8 +83,6 @@ def _pack(job: Gemm, strip: Strip, outer: int, inner: int, packed: int) -> None:
 
 
 def gemm(isa: Isa) -> Callable[..., None]:
-    tile_rows = isa.tile_rows
-
     def driver(address: int, item: int, scratch: int) -> None:
         job = _gemm_at(address, 0)
         source = source_at(job.source, 0)
@@ -112,8 +110,8 @@ def gemm(isa: Isa) -> Callable[..., None]:
                 packed = scratch + job.packed
                 _pack(job, strip, outer, inner, packed)
             done = 0
-            if strip.fused and pixels >= tile_rows:
-                done = pixels - pixels % tile_rows
+            if strip.fused and pixels >= job.tile_rows:
+                done = pixels - pixels % job.tile_rows
                 only = job.panels + strip.first_panel * _PANEL_BYTES
                 call(
                     strip.fused, address, only, start + panel_at(only, 0).start, image, pixel, done

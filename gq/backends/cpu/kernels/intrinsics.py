@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from gq.backends.cpu.isa import Isa
-from gq.backends.cpu.kernels.builder import I32, I64, Code, Int
+from gq.backends.cpu.kernels.builder import I64, Code, Int
 
 # A function that drivers share.
 helper = register_jitable(_nrt=False, error_model="numpy", no_cfunc_wrapper=True, forceinline=True)
@@ -72,11 +72,6 @@ def _call(builder: Any, address: Any, *arguments: Any) -> None:
     builder.call(builder.inttoptr(address, signature.as_pointer()), arguments)
 
 
-def _yield(builder: Any, _: Any) -> None:
-    signature = ir.FunctionType(I32, [])
-    builder.call(cgutils.get_or_insert_function(builder.module, signature, "sched_yield"), [])
-
-
 def _pause(builder: Any, _: Any) -> None:
     triple = builder.module.triple
     text = "pause" if triple.startswith("x86") else "isb" if triple.startswith("a") else ""
@@ -84,7 +79,6 @@ def _pause(builder: Any, _: Any) -> None:
 
 
 call = _of_integers(types.none, _call)
-yield_core = _of_integers(types.none, _yield)
 pause = _of_integers(types.none, _pause)
 peek = _of_integers(types.int64, lambda b, at: b.load_atomic(_cell(b, at), "seq_cst", 8))
 poke = _of_integers(types.none, lambda b, at, x: b.store_atomic(x, _cell(b, at), "release", 8))

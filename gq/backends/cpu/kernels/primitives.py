@@ -227,4 +227,6 @@ def _high_words(code: Code, offset: Value, *pairs: Value) -> Value:
         for x, multiplier in zip(factors[::2], factors[1::2], strict=True):
             total = code.ir.add(total, code.x86("vpmuldq", total.type, x, multiplier))
         totals.append(code.view(total, I32))
-    return code.shuffle(*totals, ((lane | 1) + lane % 2 * lanes for lane in range(lanes)))
+    return code.shuffle(
+        totals[0], totals[1], ((lane | 1) + lane % 2 * lanes for lane in range(lanes))
+    )

@@ -80,6 +80,21 @@ class _Tile:
                 a = code.splat(code.load(I32, start, offset), code.isa.lanes)
                 for total, column in zip(totals, b, strict=True):
                     total.set(step(code, self._product, total.get(), a, column))
+        if self._product.saturates:
+            self._take_repeats(panel)
+
+    def _take_repeats(self, panel: Any) -> None:
+        """Add the products that were left out of a step because its pairs could saturate."""
+        code, width = self._code, self._code.isa.vector_bytes
+        words = self._weights + (panel.steps + 1) * (self._vectors * width)
+        for n in range(self._vectors):
+            first, end = (code.read(panel.repeats, n + side, I32) for side in (0, 1))
+            with code.loop(first, end) as index:
+                offset = code.read(panel.repeats, index + self._vectors + 1, I32)
+                b = code.load(vector(I32, code.isa.lanes), words, index * width)
+                for start, totals in zip(self._starts, self._totals, strict=True):
+                    a = code.splat(code.load(I32, start, offset), code.isa.lanes)
+                    totals[n].set(step(code, self._product, totals[n].get(), a, b))
 
     def sums(self) -> list[list[Value]]:
         return [[total.get() for total in totals] for totals in self._totals]
@@ -114,7 +129,7 @@ def multiply(isa: Isa, product: Product, vectors: int) -> Callable[..., None]:
     ) -> None:
         panel, prefetcher = code.record(Panel, address), _Prefetcher(code, ahead, vectors, all_rows)
         done = code.int(0)
-        for height in sorted({isa.tile_rows, 4, 2, 1}, reverse=True):
+        for height in sorted({isa.tile_rows, 4, 3, 2, 1}, reverse=True):
             stop = rows - (rows - done) % height
             with code.loop(done, stop, height) as top:
                 starts = [start + code.read(row_offsets, top + n, I32) for n in range(height)]

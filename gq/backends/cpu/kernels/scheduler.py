@@ -19,7 +19,6 @@ from gq.backends.cpu.kernels.intrinsics import (
     peek,
     poke,
     reader,
-    yield_core,
 )
 
 _SPINS_BEFORE_YIELDING = 512
@@ -29,15 +28,15 @@ _schedule_at, _task_at, _parts_at, _binding_at = map(reader, (Schedule, Task, Pa
 
 
 @helper
-def _wait(spins: int) -> int:
+def _wait(spins: int, sched_yield: int) -> int:
     if spins > _SPINS_BEFORE_YIELDING and spins % 16 == 0:
-        yield_core(0)
+        call(sched_yield)
     pause(0)
     return spins + 1
 
 
 @helper
-def _work(address: int, me: int) -> None:
+def _work(address: int, me: int, sched_yield: int) -> None:
     schedule = _schedule_at(address, 0)
     threads = schedule.threads
     scratch = schedule.scratch + me * schedule.scratch_pitch
@@ -62,38 +61,38 @@ def _work(address: int, me: int) -> None:
             if finished:
                 fetch_add(done, finished)
             while peek(done) < task.items and spins < _SPINS_BEFORE_STEALING:
-                spins = _wait(spins)
+                spins = _wait(spins, sched_yield)
             if peek(done) == task.items:
                 break
         while peek(done) < task.items:
-            spins = _wait(spins)
+            spins = _wait(spins, sched_yield)
 
 
 def participate(isa: Isa) -> Callable[..., None]:
     """Thread 0 offers `schedule` and sees it through. Others help until the board stays empty."""
 
-    def kernel(board: int, schedule: int, me: int) -> None:
+    def kernel(sched_yield: int, board: int, schedule: int, me: int) -> None:
         visitors = board + 8
         if me == 0:
             poke(board, schedule)
         spins = 0
         while spins < _SPINS_BEFORE_SLEEPING:
             if peek(board) == 0:
-                spins = _wait(spins)
+                spins = _wait(spins, sched_yield)
                 continue
             fetch_add(visitors, 1)
             offered = peek(board)
             if offered:
-                _work(offered, me)
+                _work(offered, me, sched_yield)
             fetch_add(visitors, -1)
             spins = 0
             if me == 0:
                 # The schedule's memory may go once it is withdrawn and the last visitor has left.
                 fetch_add(board, -schedule)
                 while peek(visitors):
-                    spins = _wait(spins)
+                    spins = _wait(spins, sched_yield)
                 return
-            _wait(0)
+            pause(0)
 
     return kernel
 
@@ -103,9 +102,9 @@ def parts(isa: Isa) -> Callable[..., None]:
 
     def driver(jobs: int, instance: int, scratch: int) -> None:
         job = _parts_at(jobs, instance)
-        for _ in range(job.count):
+        for _ in range(job.parts):
             part = fetch_add(job.taken, 1)
-            if part >= job.count:
+            if part >= job.parts:
                 return
             for index in range(job.binding_count):
                 binding = _binding_at(job.bindings, index)

@@ -134,12 +134,13 @@ class _RegisterTile:
             for row in range(height)
         ]
 
-    def take_step(self, inputs: Int, filters: Int, index: Int) -> None:
-        b = self._filters(filters, index)
-        for row, totals in enumerate(self.totals):
-            a = self._input(inputs, row, index)
-            for total, column in zip(totals, b, strict=True):
-                self._add(total, a, column)
+    def take_two_steps(self, inputs: Int, filters: Int, index: Int) -> None:
+        for n in (2 * index, 2 * index + 1):
+            b = self._filters(filters, n)
+            for row, totals in enumerate(self.totals):
+                a = self._input(inputs, row, n)
+                for total, column in zip(totals, b, strict=True):
+                    self._add(total, a, column)
 
     def take_paired_steps(self, inputs: Int, filters: Int, index: Int) -> None:
         """This step and the one half a chunk on, in three multiplies instead of four.
@@ -173,7 +174,7 @@ class _RegisterTile:
 def multiply(isa: Isa, height: int, is_paired: bool) -> Callable[..., None]:
     """All 36 products of a block's tiles with one panel, `height` tiles at a time."""
     register, width = vector(I32, isa.lanes), isa.vector_bytes
-    row_bytes, together = PANEL_VECTORS * width, 1 + is_paired
+    row_bytes = PANEL_VECTORS * width
 
     def body(
         code: Code, address: Int, weights: Int, excess: Int, tiles: Int, to: Int, scratch: Int
@@ -182,7 +183,7 @@ def multiply(isa: Isa, height: int, is_paired: bool) -> Callable[..., None]:
         filters = scratch + job.filters
         # The next panel is fetched at an even pace over all this one's steps.
         upcoming = Variable(code, weights + job.panel_bytes)
-        turns = job.steps // together * POINTS**2 * ((tiles + height - 1) // height)
+        turns = job.steps // 2 * POINTS**2 * ((tiles + height - 1) // height)
         pace = job.panel_bytes // turns + 1
 
         def start_of(position: Int, top: Int, row: int, part: int) -> Value:
@@ -204,10 +205,12 @@ def multiply(isa: Isa, height: int, is_paired: bool) -> Callable[..., None]:
             with code.when(first > 0):
                 for n, total in totals:
                     total.set(code.load(register, sums, n * width))
-            with code.loop(0, steps // together) as index:
+            with code.loop(0, steps // 2) as index:
                 code.prefetch(upcoming.get())
                 upcoming.set(upcoming.get() + pace)
-                (tile.take_paired_steps if is_paired else tile.take_step)(inputs, columns, index)
+                (tile.take_paired_steps if is_paired else tile.take_two_steps)(
+                    inputs, columns, index
+                )
             for n, total in totals:
                 code.store(total.get(), sums, n * width)
 
@@ -275,9 +278,6 @@ def transform_output(isa: Isa) -> Callable[..., None]:
 
 
 def driver(isa: Isa) -> Callable[..., None]:
-    panel_columns, row_bytes = PANEL_VECTORS * isa.lanes, PANEL_VECTORS * isa.vector_bytes
-    excess_bytes = POINTS**2 * isa.vector_bytes
-
     def kernel(address: int, item: int, scratch: int) -> None:
         job = _job_at(address, 0)
         source = source_at(job.source, 0)
@@ -294,6 +294,8 @@ def driver(isa: Isa) -> Callable[..., None]:
                 if job.input_excess:
                     call(job.input_excess, address, to, scratch + job.excess + tile * WORD)
             poke(scratch, block)
+        panel_columns = PANEL_VECTORS * job.lanes
+        row_bytes, excess_bytes = panel_columns * WORD, POINTS**2 * job.lanes * WORD
         strips = (job.columns + job.strip - 1) // job.strip
         sums, pitch = scratch + job.sums, job.strip * WORD
         for strip in range(strips * share // job.shares, strips * (share + 1) // job.shares):
