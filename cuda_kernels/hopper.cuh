@@ -11,7 +11,8 @@
 // A warpgroup has Slabs x 64 rows by Width columns, and a team is Down x Across warpgroups.
 template <int Slabs, int Width, int Down, int Across, int Teams, int Registers>
 struct HopperTile {
-  static constexpr int SLABS = Slabs, WIDTH = Width, ROWS = 64 * Slabs * Down, COLUMNS = Width * Across;
+  static constexpr int SLABS = Slabs, WIDTH = Width, ROWS = 64 * Slabs * Down,
+                       COLUMNS = Width * Across;
   static constexpr int TEAMS = Teams, GROUPS = Down * Across, TEAM_WARPS = 4 * GROUPS;
   static constexpr int REGISTERS = Registers, PRODUCER_REGISTERS = GROUPS * Teams == 2 ? 40 : 32;
 
@@ -52,7 +53,9 @@ struct Ring {
     if (++slot.stage == stages.value) slot = {0, slot.lap ^ 1};
   }
 
-  GQ_DEVICE static u64* filled(i32 stage) { return reinterpret_cast<u64*>(ptx::shared_memory()) + stage; }
+  GQ_DEVICE static u64* filled(i32 stage) {
+    return reinterpret_cast<u64*>(ptx::shared_memory()) + stage;
+  }
   GQ_DEVICE static u64* emptied(i32 stage) { return filled(MOST_STAGES + stage); }
   GQ_DEVICE static u64* weights_loaded() { return filled(2 * MOST_STAGES); }
   GQ_DEVICE static u64* turn(int team) { return weights_loaded() + 1 + team; }
@@ -151,7 +154,8 @@ struct HopperGemm {
       ptx::mbarrier_init(Ring::filled(stage), 1);
       ptx::mbarrier_init(Ring::emptied(stage), Tile::TEAM_WARPS);
     }
-    for (int team = 0; team < Tile::TEAMS; ++team) ptx::mbarrier_init(Ring::turn(team), Tile::TEAM_WARPS);
+    for (int team = 0; team < Tile::TEAMS; ++team)
+      ptx::mbarrier_init(Ring::turn(team), Tile::TEAM_WARPS);
     ptx::mbarrier_init(Ring::weights_loaded(), 1);
     ptx::fence_mbarrier_init();
     ptx::fence_proxy_async();

@@ -84,12 +84,20 @@ struct Probe {
   GQ_DEVICE void floats() const {
     for (int i = 0; i < 10; ++i) {
       const u32 mask = threadIdx.x < 8 ? 0x80000000 : 0xFFFFFFFF;
-      const float a = __uint_as_float(in()[3 * i] & mask), b = __uint_as_float(in()[3 * i + 1] & mask);
+      const float a = __uint_as_float(in()[3 * i] & mask),
+                  b = __uint_as_float(in()[3 * i + 1] & mask);
       const float modest = (i32(in()[3 * i + 2]) >> 12) * 0.25f;
       const u16 half = ptx::float_to_half(i % 2 ? a : modest);
-      const float results[] = {a * b,       a / b,       sqrtf(a),           modest * 1.1f + 0.3f,
-                               fmaxf(a, b), fminf(a, b), fmaf(a, b, modest), rintf(modest),
-                               ptx::half_to_float(in()[i]), ptx::half_to_float(half)};
+      const float results[] = {a * b,
+                               a / b,
+                               sqrtf(a),
+                               modest * 1.1f + 0.3f,
+                               fmaxf(a, b),
+                               fminf(a, b),
+                               fmaf(a, b, modest),
+                               rintf(modest),
+                               ptx::half_to_float(in()[i]),
+                               ptx::half_to_float(half)};
       for (int j = 0; j < 10; ++j) out()[12 * i + j] = bits(results[j]);
       out()[12 * i + 10] = __float2int_rn(a);
       out()[12 * i + 11] = __float2int_rn(modest);

@@ -18,13 +18,9 @@
 #define blockDim (emulator::block_shape())
 #define gridDim (emulator::grid_shape())
 
-#define GQ_VECTORS(NAME, T)                                   \
-  struct alignas(2 * sizeof(T)) NAME##2 {                     \
-    T x, y;                                                   \
-  };                                                          \
-  struct alignas(4 * sizeof(T)) NAME##4 {                     \
-    T x, y, z, w;                                             \
-  };                                                          \
+#define GQ_VECTORS(NAME, T)                                     \
+  struct alignas(2 * sizeof(T)) NAME##2 { T x, y; };            \
+  struct alignas(4 * sizeof(T)) NAME##4 { T x, y, z, w; };      \
   GQ_DEVICE NAME##2 make_##NAME##2(T x, T y) { return {x, y}; } \
   GQ_DEVICE NAME##4 make_##NAME##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 GQ_VECTORS(int, i32)
@@ -38,7 +34,7 @@ struct alignas(16) longlong2 {
 
 // ---- Integers
 
-#define GQ_MIN_MAX(T)                                   \
+#define GQ_MIN_MAX(T)                                 \
   GQ_DEVICE T min(T a, T b) { return a < b ? a : b; } \
   GQ_DEVICE T max(T a, T b) { return a > b ? a : b; }
 GQ_MIN_MAX(i32)

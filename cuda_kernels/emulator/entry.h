@@ -34,6 +34,6 @@ using Exported = Entry<decltype(GQ_ENTRY)>;
 
 }  // namespace emulator
 
-extern "C" const emulator::Kernel gq_kernel = {
-    emulator::Exported::call, __ehdr_start, _end, emulator::Exported::COUNT,
-    emulator::Exported::SIZES};
+extern "C" const emulator::Kernel gq_kernel = {emulator::Exported::call, __ehdr_start, _end,
+                                               emulator::Exported::COUNT,
+                                               emulator::Exported::SIZES};

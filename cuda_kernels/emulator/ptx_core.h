@@ -94,7 +94,8 @@ GQ_DEVICE T shuffle(T value, int lane) {
 
 template <class T>
 GQ_DEVICE T shuffle_xor(T value, int mask) {
-  return shuffle(value, (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) ^ mask);
+  return shuffle(value,
+                 (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) ^ mask);
 }
 
 GQ_DEVICE i32 atomic_add(i32* target, i32 value) {

@@ -14,7 +14,8 @@ enum Case {
   MISALIGNED_TILE,
 };
 
-extern "C" __global__ void kernel(i32* out, Case fault, const __grid_constant__ ptx::TensorMap map) {
+extern "C" __global__ void kernel(i32* out, Case fault,
+                                  const __grid_constant__ ptx::TensorMap map) {
   u8* stage = ptx::shared_memory();
   u8* weights = stage + 4096;
   u64 *filled = reinterpret_cast<u64*>(stage + 6144), *emptied = filled + 1;

@@ -21,7 +21,8 @@ GQ_DEVICE int chunk_offset(Fault fault, int row, int chunk) {
 GQ_DEVICE void load_tile(Fault fault, u8* tile, const u8* rows, int count, int k, int step) {
   for (int i = threadIdx.x; i < TILE * 4; i += 128) {
     const int row = i / 4, chunk = i % 4;
-    ptx::cp_async<16>(tile + chunk_offset(fault, row, chunk), rows + row * k + step * DEPTH + chunk * 16,
+    ptx::cp_async<16>(tile + chunk_offset(fault, row, chunk),
+                      rows + row * k + step * DEPTH + chunk * 16,
                       row < count || fault == UNGUARDED_ROWS);
   }
 }

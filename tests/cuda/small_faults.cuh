@@ -42,7 +42,9 @@ extern "C" __global__ void kernel(i32* data, Case which, const __grid_constant__
     case READ_BEFORE_BUFFER: data[me] = data[-1]; break;
     case READ_PAST_SHARED: data[me] = shared[2048]; break;
     case ARRAY_OVERRUN: data[me] = table[me]; break;
-    case MISALIGNED_VECTOR: *reinterpret_cast<int4*>(shared) = *reinterpret_cast<int4*>(data + 1); break;
+    case MISALIGNED_VECTOR:
+      *reinterpret_cast<int4*>(shared) = *reinterpret_cast<int4*>(data + 1);
+      break;
     case SAME_BYTE: bytes[me / 2] = me; break;
     case OWN_BYTES:
       bytes[me] = me;

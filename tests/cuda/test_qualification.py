@@ -1,7 +1,9 @@
 """A kernel that is wrong, crashes or hangs is found out in a child process, once."""
 
+import sys
 import uuid
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,6 +94,15 @@ def test_tuning_takes_the_fastest_and_remembers_it(qualifier, dense, caplog):
     assert (chosen.name, chosen.seconds) == (third, pytest.approx(2e-6))
     assert names(qualifier(None, seconds=600).schedule(dense)) == [third]
     assert not caplog.records
+
+
+def test_the_child_ignores_modules_in_the_working_directory(
+    qualifier, dense, tmp_path, monkeypatch
+):
+    (tmp_path / "json.py").write_text("raise SystemExit")
+    monkeypatch.setattr(sys, "path", [str(Path(entry).absolute()) for entry in sys.path])
+    monkeypatch.chdir(tmp_path)
+    assert names(qualifier({}).schedule(dense)) == ranked(dense)[:1]
 
 
 def test_a_new_batch_size_needs_no_new_verdict(qualifier, rng, dense, caplog):

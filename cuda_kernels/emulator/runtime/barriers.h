@@ -44,7 +44,8 @@ void sync_warp() {
 
 void named_barrier(int id, int threads, bool wait) {
   if (id < 1 || id > 15 || threads <= 0 || threads % LANES) {
-    fail("barrier %d among %d threads: ids run from 1 to 15, and counts are whole warps", id, threads);
+    fail("barrier %d among %d threads: ids run from 1 to 15, and counts are whole warps", id,
+         threads);
   }
   // The hardware counts warps, so their lanes must come together.
   collective("a named barrier", id, [](auto) {});

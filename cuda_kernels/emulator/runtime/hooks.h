@@ -4,7 +4,7 @@
 #include "memory.h"
 
 #define GQ_CALLER __builtin_return_address(0)
-#define GQ_ACCESS_HOOKS(BYTES)                                                                \
+#define GQ_ACCESS_HOOKS(BYTES)                                                         \
   void __tsan_read##BYTES(void* at) { emulator::access<false, BYTES>(at, GQ_CALLER); } \
   void __tsan_write##BYTES(void* at) { emulator::access<true, BYTES>(at, GQ_CALLER); }
 
@@ -16,8 +16,12 @@ GQ_ACCESS_HOOKS(4)
 GQ_ACCESS_HOOKS(8)
 GQ_ACCESS_HOOKS(16)
 
-void __tsan_read_range(void* at, size_t bytes) { emulator::access_range<false>(at, bytes, GQ_CALLER); }
-void __tsan_write_range(void* at, size_t bytes) { emulator::access_range<true>(at, bytes, GQ_CALLER); }
+void __tsan_read_range(void* at, size_t bytes) {
+  emulator::access_range<false>(at, bytes, GQ_CALLER);
+}
+void __tsan_write_range(void* at, size_t bytes) {
+  emulator::access_range<true>(at, bytes, GQ_CALLER);
+}
 void __tsan_init() {}
 
 // What C++ leaves undefined, a GPU and a CPU may well do differently.

@@ -104,8 +104,9 @@ extern "C" void gq_emulator_launch(emulator::Request* request) {
   using namespace emulator;
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  static void* const stacks = mmap(nullptr, size_t(MAX_THREADS) * STACK_BYTES, PROT_READ | PROT_WRITE,
-                                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  static void* const stacks =
+      mmap(nullptr, size_t(MAX_THREADS) * STACK_BYTES, PROT_READ | PROT_WRITE,
+           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (stacks == MAP_FAILED) {
     snprintf(request->fault, sizeof request->fault, "no memory for the threads' stacks");
   } else {

@@ -47,7 +47,8 @@ void mbarrier_init(u64* address, int arrivals) {
   require_aligned(address, 8, "mbarrier");
   if (arrivals < 1 || arrivals >= 1 << 20) fail("an mbarrier of %d arrivals", arrivals);
   write_shared(address, 8, by(self()));
-  mbarriers[address] = {arrivals, arrivals, 0, 0, new_engine(), 0, empty_clock(), empty_clock(), {}};
+  mbarriers[address] = {arrivals,      arrivals,      0, 0, new_engine(), 0,
+                        empty_clock(), empty_clock(), {}};
 }
 
 void mbarrier_arrive(u64* address, u32 expected_bytes) {

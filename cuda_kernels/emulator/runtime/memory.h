@@ -145,7 +145,8 @@ inline const Region& region_of(const void* address, u64 bytes) {
 
 inline void require_previous_launch(const Thread& thread) {
   if (block.request->overlaps && !knows(thread, PREVIOUS_LAUNCH)) {
-    fail("an overlapping launch uses memory that kernels write before waiting for the previous one");
+    fail(
+        "an overlapping launch uses memory that kernels write before waiting for the previous one");
   }
 }
 

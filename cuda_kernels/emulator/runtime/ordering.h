@@ -97,7 +97,8 @@ inline Clock empty_clock() { return Clock(FIRST_THREAD + block.warp_count * LANE
 inline void join(Clock& into, const Clock& other) {
   Stamp* __restrict target = into.data();
   const Stamp* __restrict source = other.data();
-  for (size_t i = 0, count = into.size(); i < count; ++i) target[i] = std::max(target[i], source[i]);
+  for (size_t i = 0, count = into.size(); i < count; ++i)
+    target[i] = std::max(target[i], source[i]);
 }
 
 // Adds the thread's past to a barrier's clock.

@@ -25,7 +25,8 @@ template <int Rows, int K, class Accumulators>
 inline void multiply(const i16 (*a)[K], const i16 (*b)[K], Accumulators accumulators_of) {
   for (u32 lane = 0; lane < LANES; ++lane) {
     u32* c = reinterpret_cast<u32*>(accumulators_of(lane));
-    for (int i = 0; i < Rows / 4; ++i) c[i] += dot<K>(a[lane / 4 + i / 2 * 8], b[lane % 4 * 2 + i % 2]);
+    for (int i = 0; i < Rows / 4; ++i)
+      c[i] += dot<K>(a[lane / 4 + i / 2 * 8], b[lane % 4 * 2 + i % 2]);
   }
   block.request->counters.multiply_adds += Rows * 8 * K;
 }
@@ -61,7 +62,9 @@ inline void mma(const char* name, Fragments fragments, Signs signs) {
   });
 }
 
-void mma_m8n8k16(i32* c, u32 a, u32 b, Signs signs) { mma<8, 16>("mma.m8n8k16", {c, &a, &b}, signs); }
+void mma_m8n8k16(i32* c, u32 a, u32 b, Signs signs) {
+  mma<8, 16>("mma.m8n8k16", {c, &a, &b}, signs);
+}
 
 void mma_m16n8k32(i32* c, const u32* a, const u32* b, Signs signs) {
   mma<16, 32>("mma.m16n8k32", {c, a, b}, signs);

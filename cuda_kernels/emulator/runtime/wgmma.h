@@ -41,7 +41,8 @@ void warpgroup_meet(const char* instruction) {
   group.instruction = instruction;
   if (++group.arrived < THREADS) return suspend(instruction);
   group.arrived = 0;
-  for (u32 i = 0; i < WARPS_IN_GROUP; ++i) block.warps[index * WARPS_IN_GROUP + i].runnable = ALL_LANES;
+  for (u32 i = 0; i < WARPS_IN_GROUP; ++i)
+    block.warps[index * WARPS_IN_GROUP + i].runnable = ALL_LANES;
 }
 
 void wgmma_fence() {

@@ -78,7 +78,7 @@ class Examiner:
 
     def _simplest(self, contest: Contest) -> list[Entry]:
         """For each step, the simplest candidate that has not failed, where there is one."""
-        found = []
+        found: list[Entry] = []
         for step in contest.entries[0].option.steps:
             entries = map(self._records.entry, reversed(candidates(step, self._driver.device)))
             found += islice(filterfalse(self._records.is_barred, entries), 1)

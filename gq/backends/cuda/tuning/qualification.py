@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
+from pathlib import Path
 from typing import IO, Any
 
 from gq.backends.cuda.candidate import Candidate
@@ -61,19 +62,26 @@ class Qualifier:
 
     def schedule(self, program: Program) -> list[Candidate]:
         """The launches of `program`. It is tuned once, if this engine still has time for that."""
-        records = self.records
-        survey = Survey(records, hopeful=True)
-        chosen = schedule(program, records.device, survey)
-        is_decided = all(map(survey.is_decided, survey.contests))
-        tuned = records.key("tuned", _identity(survey))
-        wants_tuning = self._tuning_seconds > 0 and survey.contests and not records.get(tuned)
-        if is_decided and not wants_tuning:
+        chosen, survey = self._survey(program, hopeful=True)
+        is_tuned = not survey.contests or self.records.get(self._tuned_key(survey))
+        tune = self._tuning_seconds > 0 and not is_tuned
+        if survey.is_complete and not tune:
             return chosen
-        if self._examine(program, bool(wants_tuning)) and wants_tuning:
-            survey = Survey(records, hopeful=True)  # failures change the shortlists
-            schedule(program, records.device, survey)
-            records.put(records.key("tuned", _identity(survey)), 1)
-        return schedule(program, records.device, Survey(records, hopeful=False))
+        finished = self._examine(program, tune)
+        chosen, survey = self._survey(program, hopeful=False)
+        if finished and not survey.is_complete:
+            log.warning("some kernels were left unchecked, so slow ones stand in; restart gq")
+        elif finished and tune:
+            self.records.put(self._tuned_key(survey), 1)
+        return chosen
+
+    def _survey(self, program: Program, hopeful: bool) -> tuple[list[Candidate], Survey]:
+        survey = Survey(self.records, hopeful)
+        return schedule(program, self.records.device, survey), survey
+
+    def _tuned_key(self, survey: Survey) -> str:
+        entries = (entry for contest in survey.contests for entry in contest.entries)
+        return self.records.key("tuned", sorted(entry.time_key for entry in entries))
 
     def _examine(self, program: Program, tune: bool) -> bool:
         """Run children until one finishes; each crash rules out a kernel."""
@@ -119,18 +127,16 @@ class _Pickler(pickle.Pickler):
         return (Constant, (value.data,)) if isinstance(value, Constant) else NotImplemented
 
 
-def _identity(survey: Survey) -> list[str]:
-    return sorted(entry.time_key for contest in survey.contests for entry in contest.entries)
-
-
 def _events(request: Request, kernel_seconds: float) -> Generator[list[Any], None, None]:
     """A child's events. One that dies, or is silent for too long, ends with an error."""
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    # The child imports from where this process does, and not from its working directory.
+    search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    environment = os.environ | {"PYTHONPATH": search_path}
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as noise:
         _Pickler(given, pickle.HIGHEST_PROTOCOL).dump(request)
         given.seek(0)
-        command = [sys.executable, "-c", _CHILD]
+        command = [sys.executable, "-P", "-c", _CHILD]
         with subprocess.Popen(
             command, stdin=given, stdout=subprocess.PIPE, stderr=noise, env=environment
         ) as child:

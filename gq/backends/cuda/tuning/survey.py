@@ -45,6 +45,10 @@ class Survey:
         open_ = (contest for contest in self._contests.values() if contest.entries)
         return sorted(open_, key=lambda contest: -contest.weight)
 
+    @property
+    def is_complete(self) -> bool:
+        return all(map(self.is_decided, self.contests))
+
     def is_decided(self, contest: Contest) -> bool:
         return bool(self._timed(contest)) or self._records.has_passed(contest.entries[0])
 
