@@ -1,11 +1,45 @@
 """The commands that need no model: selftest and demo."""
 
 import itertools
+import os
+import queue
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 
 from gq.cli.options import Device, Threads
 from gq.cli.terminal import figure, megabytes, print_table, say, showing_progress
+from gq.progress import Progress
+
+_SECONDS_FOR_A_CHECK = 120.0
+
+
+@contextmanager
+def _ending_if_stuck(progress: Progress) -> Iterator[Progress]:
+    """A kernel that hangs cannot be interrupted, so a thread ends the process if progress stops."""
+    stages: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+    def watch() -> None:
+        stage: str | None = "Starting"
+        try:
+            while stage:
+                stage = stages.get(timeout=_SECONDS_FOR_A_CHECK)
+        except queue.Empty:
+            print(f"gq: error: {stage} hangs; use another device", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def report(stage: str, done: int, total: int | None) -> None:
+        stages.put(stage)
+        progress(stage, done, total)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield report
+    finally:
+        stages.put(None)
 
 
 def selftest(device: Device = "auto", threads: Threads = None) -> None:
@@ -14,7 +48,8 @@ def selftest(device: Device = "auto", threads: Threads = None) -> None:
 
     for part, finding in describe_machine().items():
         say(f"{part + ':':10}{finding}")
-    with showing_progress("Starting") as progress:
+    sys.stdout.flush()
+    with showing_progress("Starting") as bar, _ending_if_stuck(bar) as progress:
         checks = run_selftest(device, threads, progress)
     rows = []
     for (place, name, failure), alike in itertools.groupby(

@@ -118,7 +118,9 @@ def _connected() -> Iterator[ModuleType]:
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    ray.init(include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+    local = {"address": "local", "_node_ip_address": "127.0.0.1", "include_dashboard": False}
+    place: dict[str, Any] = local if os.environ.get("RAY_ADDRESS", "local") == "local" else {}
+    ray.init(**place, logging_level=logging.ERROR, log_to_driver=False)
     try:
         yield ray
     finally:

@@ -18,6 +18,7 @@ from gq.jobs.splitting import leads_with_samples
 from gq.progress import Progress, silent
 from gq.quantization import layer_errors
 from gq.quantization.noise import Tally
+from gq.quantization.running import one_blas_thread
 
 LAYER_SAMPLES = 16
 _LAYER_BATCH = 2  # every layer's operands are held at once
@@ -77,7 +78,8 @@ def compare(
     with Dataset(dataset, int8) as data:
         outputs = _output_errors(exact, int8, data, device, progress)
         chosen = range(0, len(data), max(len(data) // layer_samples, 1))[:layer_samples]
-        errors = layer_errors(exact, int8, _layer_batches(data, chosen, progress))
+        with one_blas_thread():
+            errors = layer_errors(exact, int8, _layer_batches(data, chosen, progress))
     record = int8.attrs.get("quantization", {})
     ranges = {name: layer["input_range"] for name, layer in record.get("layers", {}).items()}
     layers = [

@@ -45,11 +45,11 @@ def _check_all(backend: Backend | None, progress: Progress) -> Iterator[Check]:
 
         backend = rotation = Rotation(backend)
     for done, (name, case) in enumerate(CASES.items()):
-        progress(f"Checking {name}", done, len(CASES))
-        function = IRModule.from_expr(case()).main
-        yield check(name, function, backend)
-        while rotation and rotation.has_more:
+        function, again = IRModule.from_expr(case()).main, True
+        while again:
+            progress(f"Checking {name}", done, len(CASES))
             yield check(name, function, backend)
+            again = bool(rotation and rotation.has_more)
 
 
 def check(name: str, function: Function, backend: Backend | None) -> Check:

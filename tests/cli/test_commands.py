@@ -191,6 +191,18 @@ def test_selftest_notices_one_wrong_bit(cli, monkeypatch):
     assert "1 of 18224 values differ" in out
 
 
+def test_selftest_ends_when_a_kernel_hangs():
+    script = """
+import time, gq.cli, gq.selftest.checks
+gq.cli.checks._SECONDS_FOR_A_CHECK = 0.5
+gq.selftest.checks.check = lambda *_: time.sleep(600)
+gq.cli.run_command(["selftest", "--device", "reference"])"""
+    result = subprocess.run([sys.executable, "-c", script], text=True, capture_output=True)
+    assert result.returncode == 1
+    assert "hangs" in result.stderr
+    assert "CPU:" in result.stdout
+
+
 def spoil_files():
     images = np.load("images.npz")["input"]
     np.savez("renamed.npz", pixels=images)

@@ -5,6 +5,7 @@ import pytest
 
 import gq
 from gq import ops
+from gq.formats.datasets import Dataset
 from gq.ir import Constant, Function, Tuple, dims
 from gq.jobs.splitting import BatchSizer, samples_are_independent
 from tests.support import var
@@ -34,6 +35,13 @@ def test_a_generator_may_reuse_its_array(run):
     buffer = np.empty(4, np.float32)
     rows = (np.positive(row, out=buffer) for row in ROWS)
     np.testing.assert_array_equal(run(-X, rows)["output"], -ROWS)
+
+
+def test_pixels_and_floats_may_share_a_job(run):
+    model = gq.with_normalization(gq.load(var("x", ("batch", 3, 2, 4))), "imagenet", bgr=True)
+    pixels = np.arange(48, dtype=np.uint8).reshape(2, 2, 4, 3)
+    floats = next(Dataset(pixels, model).batches()).arrays["x"]
+    np.testing.assert_array_equal(run(model, [pixels, floats])["output"], [*floats, *floats])
 
 
 def test_any_name_is_a_key(run):

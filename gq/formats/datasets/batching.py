@@ -72,17 +72,17 @@ class Dataset:
         if isinstance(self._source, Dataset):
             return self._source._blocks()
         items = read_items(self._source, self._model)
-        return _never_empty(read_blocks(items, self._model, finite=True))
+        return _never_empty(read_blocks(items, self._model, to_run=False))
 
 
 def stream_batches(
     source: Any, model: IRModule, size: Sizer, whole: bool = False
 ) -> Iterator[Batch]:
-    """One pass over inputs to run, which may be empty or hold NaN.
+    """One pass over inputs to run, which may be empty, hold NaN, or be uint8 pixels.
 
     With `whole`, arrays that fit the model as they are make one batch.
     """
-    blocks = read_blocks(read_items(source, model), model, finite=False, whole=whole)
+    blocks = read_blocks(read_items(source, model), model, to_run=True, whole=whole)
     return _batches(blocks, model.main.input_types, size)
 
 
@@ -151,7 +151,7 @@ def _chosen(blocks: Iterable[Block], samples: Container[int]) -> Iterator[Block]
 def _batches(blocks: Iterable[Block], types: Types, size: Sizer) -> Iterator[Batch]:
     declared = batch_axis(types)
     fixed = declared if isinstance(declared, int) else 0
-    for (is_call, shapes), alike in itertools.groupby(blocks, lambda block: block.form):
+    for (is_call, shapes, _), alike in itertools.groupby(blocks, lambda block: block.form):
         for block in _regrouped(alike, 1 if is_call else fixed or size(shapes)):
             count = len(block)
             filler = fixed - count if fixed and not is_call else 0

@@ -37,9 +37,10 @@ class Block:
         return Block({name: array[rows] for name, array in self.arrays.items()}, self.is_call)
 
     @property
-    def form(self) -> tuple[bool, list[tuple[int, ...]]]:
+    def form(self) -> tuple[bool, list[tuple[int, ...]], list[np.dtype]]:
         """Equal for blocks that can be joined."""
-        return self.is_call, [array.shape[1:] for array in self.arrays.values()]
+        arrays = self.arrays.values()
+        return self.is_call, [a.shape[1:] for a in arrays], [a.dtype for a in arrays]
 
 
 def batch_axis(types: Types) -> Dim | None:
@@ -53,17 +54,20 @@ def batch_axis(types: Types) -> Dim | None:
 
 
 def read_blocks(
-    items: Iterable[Item], model: IRModule, *, finite: bool, whole: bool = False
+    items: Iterable[Item], model: IRModule, *, to_run: bool, whole: bool = False
 ) -> Iterator[Block]:
-    """Checked blocks of a few megabytes. With `whole`, an item that fits the model is one call."""
+    """Checked blocks of a few megabytes. With `whole`, an item that fits the model is one call.
+
+    Blocks `to_run` may hold NaN, and keep pixels as uint8, which an engine normalises itself.
+    """
     types = model.main.input_types
     if not types:
         raise InputError("the model has no inputs, so it takes no data")
     start = 0
     for origin, value in items:
         try:
-            for block in _read(_by_name(value, types), model, whole):
-                if finite and (fault := _first_nonfinite(block)):
+            for block in _read(_by_name(value, types), model, whole, to_run):
+                if not to_run and (fault := _first_nonfinite(block)):
                     start += fault[0]
                     raise InputError(f"input {fault[1]!r} holds NaN or infinity; remove the sample")
                 yield block
@@ -113,7 +117,7 @@ def _as_array(name: str, value: Any) -> Array:
     return array
 
 
-def _read(arrays: dict[str, Array], model: IRModule, whole: bool) -> Iterator[Block]:
+def _read(arrays: dict[str, Array], model: IRModule, whole: bool, to_run: bool) -> Iterator[Block]:
     types = model.main.input_types
     (name, first), *_ = arrays.items()
     if first.dtype != np.uint8 or not takes_pixels(model):
@@ -123,7 +127,10 @@ def _read(arrays: dict[str, Array], model: IRModule, whole: bool) -> Iterator[Bl
     stored = TensorType(types[name].shape[axes.index(axis)] for axis in range(4))
     for block in _cut(arrays, {name: stored}, whole):
         pixels = np.moveaxis(block.arrays[name], [axis - 4 for axis in axes], range(-4, 0))
-        yield _converted(Block({name: normalized(pixels, model)}, block.is_call), types)
+        if to_run:
+            yield Block({name: pixels}, block.is_call)
+        else:
+            yield _converted(Block({name: normalized(pixels, model)}, block.is_call), types)
 
 
 def _cut(arrays: dict[str, Array], types: Types, whole: bool) -> Iterator[Block]:
