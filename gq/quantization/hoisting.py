@@ -8,9 +8,7 @@ from gq.passes.views import matching_runs
 from gq.quantization.noise import LARGEST_VALUE
 from gq.quantization.scaled import Encode, Sum
 
-_MOST_MOVES = 32
-# Rounding a whole tensor to take a slice of it pays while the slice is at least this share.
-_SMALLEST_SHARE = 0.25
+MOST_MOVES = 32
 
 
 def hoist_encoding(node: Call) -> Expr | None:
@@ -18,10 +16,10 @@ def hoist_encoding(node: Call) -> Expr | None:
     encode, source = node.op, node.args[0] if node.args else None
     if not isinstance(encode, Encode) or not isinstance(source, Call):
         return None
-    if encode.moves >= _MOST_MOVES:
+    if encode.moves >= MOST_MOVES:
         return None
     rank = node.type.rank
-    factor, offset = (_at_rank(a, rank) for a in np.broadcast_arrays(encode.factor, encode.offset))
+    factor, offset = (at_rank(a, rank) for a in np.broadcast_arrays(encode.factor, encode.offset))
     match source.op:
         case ops.Pool("max", layout="") if factor.min() > 0 and set(factor.shape[2:]) == {1}:
             return source.with_args([encode.moved(factor, offset)(source.args[0])])
@@ -29,9 +27,7 @@ def hoist_encoding(node: Call) -> Expr | None:
             return _into_parts(encode, source, axis, factor, offset)
         case ops.Pad():
             return encode.moved(factor, offset)(source.op.expand(*source.args))
-        case ops.Slice() if not _is_large_part(source):
-            return None
-        case op if op.kind is Kind.VIEW:
+        case op if op.kind is Kind.VIEW and not isinstance(op, ops.Slice):
             earlier_factor, earlier_offset = (before_view(source, a) for a in (factor, offset))
             if earlier_factor is not None and earlier_offset is not None:
                 inner = encode.moved(earlier_factor, earlier_offset)
@@ -42,7 +38,7 @@ def hoist_encoding(node: Call) -> Expr | None:
 def absorb_constants(node: Call) -> Expr | None:
     """Fold the constant factors and addends ahead of a rounding into it."""
     encode = node.op
-    if not isinstance(encode, Encode) or encode.moves >= _MOST_MOVES:
+    if not isinstance(encode, Encode) or encode.moves >= MOST_MOVES:
         return None
     match node.args[0]:
         case Call(ops.Add(), (x, Constant(addend))):
@@ -119,18 +115,10 @@ def _into_parts(
     return joined.with_args([encode.moved(f, o)(part) for part, f, o in pieces if f.size])
 
 
-def _is_large_part(view: Call) -> bool:
-    share = 1.0
-    for size, whole in zip(view.shape, view.args[0].shape, strict=True):
-        if size != whole:
-            share *= size / whole if isinstance(size, int) and isinstance(whole, int) else 0
-    return share >= _SMALLEST_SHARE
-
-
 def _is_moderate(*arrays: np.ndarray) -> bool:
     """False for masks and the like, whose products could overflow float32."""
     return all(np.abs(array).max() < LARGEST_VALUE for array in arrays)
 
 
-def _at_rank(values: np.ndarray, rank: int) -> np.ndarray:
+def at_rank(values: np.ndarray, rank: int) -> np.ndarray:
     return values.reshape((1,) * (rank - values.ndim) + values.shape)

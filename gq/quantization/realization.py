@@ -17,6 +17,7 @@ from gq.quantization.layers import Encoded, encode, product_layer, weighted_laye
 from gq.quantization.points import Point, annotation_of, is_layer, is_marked, point_of
 from gq.quantization.record import LayerRecord, summarize
 from gq.quantization.simulation import simulate
+from gq.quantization.splits import round_before_splits
 from gq.quantization.table import Grid, ScaleTable
 from gq.quantization.weights import weights_for
 
@@ -44,10 +45,14 @@ def realize_body(
     body: Expr, table: ScaleTable, config: QConfig
 ) -> tuple[Expr, dict[str, LayerRecord]]:
     realizer = _Realizer(body, table, config)
+    body = rebuild(body, realizer.visit)
     rules: list[Rule] = [partial(fuse, config=config), hoist_encoding]
-    rules += [] if config.integer_sections else [absorb_constants]
-    fused = rewrite(rebuild(body, realizer.visit), *rules)
-    return rewrite(fused, partial(lower, config=config), fold_call), realizer.records
+    if not config.integer_sections:
+        body = round_before_splits(body)
+        rules.append(absorb_constants)
+    return rewrite(
+        rewrite(body, *rules), partial(lower, config=config), fold_call
+    ), realizer.records
 
 
 class _Realizer:

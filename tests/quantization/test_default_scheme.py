@@ -81,6 +81,20 @@ def test_attention_is_quantized_ahead_of_its_views(rng):
     assert "MapStep" not in {type(step).__name__ for step in steps}
 
 
+@pytest.mark.parametrize("row_scales", [False, True])
+def test_a_joint_query_key_and_value_are_rounded_once(rng, row_scales):
+    x = gq.var("x", shape=("batch", 6, 16))
+    normed = ops.LayerNorm((2,))(x, np.ones(16, "f4"), np.zeros(16, "f4"))
+    joint = ops.reshape(dense(rng, normed, 48), (x.shape[0], 6, 3, 2, 8))
+    q, k, v = gq.split(ops.transpose(joint, (2, 0, 3, 1, 4)), 3)
+    weights = gq.nn.softmax(ops.BatchMatmul()(q, k) * 0.3)
+    graph = ops.BatchMatmul()(weights, ops.swap_last_axes(v * 50))
+    model = quantized(rng, graph, row_scales=row_scales)
+    (step,) = (step for step in steps_of(model) if type(step).__name__ == "ConvStep")
+    assert [view.dtype for view in step.outputs] == ["int8"]
+    assert worst_sqnr(graph, model, samples(rng, graph)) > 30
+
+
 def test_the_result_does_not_depend_on_batching_or_chunking(rng):
     graph = networks.mobile_block(rng)
     x = samples(rng, graph, 50)["x"]
