@@ -13,6 +13,7 @@ from pathlib import Path
 import gq
 from bench import peers
 
+_REFINEMENTS = ["channel_scales", "row_scales", "compensate_rounding", "bias_correction"]
 _COLUMNS = [
     "Model",
     "gq, dB",
@@ -25,14 +26,16 @@ _COLUMNS = [
 ]
 
 
-def quantize(folder: Path) -> None:
+def quantize(folder: Path, target: Path, without: str | None) -> None:
+    config = gq.qconfig(mend=False, **{without: False}) if without else None
     model = gq.load(folder / "model.onnx")
-    gq.save(gq.quantize(model, dataset=folder / "calibration.npz"), folder / "model.gq")
+    gq.save(gq.quantize(model, dataset=folder / "calibration.npz", config=config), target)
 
 
-def measure(folder: Path) -> dict[str, float]:
-    cost = peers.measured(quantize, folder)
-    model = gq.load(folder / "model.gq")
+def measure(folder: Path, without: str | None) -> dict[str, float]:
+    target = folder / (f"without_{without}.gq" if without else "model.gq")
+    cost = peers.measured(quantize, folder, target, without)
+    model = gq.load(target)
     engine = gq.build(model, device="cpu")
     logits = peers.logits(lambda batch: next(iter(engine.run(batch).values())), folder)
     return peers.score(logits, folder) | cost | {"int8": gq.inspect(model).int8_mac_fraction}
@@ -46,12 +49,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", choices=peers.NAMES, default=peers.NAMES)
+    parser.add_argument("--without", choices=_REFINEMENTS, help="switch one refinement off")
     options = parser.parse_args()
     print_row(_COLUMNS)
     print_row(["---"] * len(_COLUMNS))
     leads = []
     for name in options.models:
-        ours, theirs = measure(options.folder / name), peers.results(options.folder / name)
+        folder = options.folder / name
+        ours, theirs = measure(folder, options.without), peers.results(folder)
         recipe, best = max(theirs.items(), key=lambda entry: entry[1]["sqnr_db"])
         nncf = theirs.get("nncf_transformer", theirs["nncf"])
         leads.append(ours["sqnr_db"] - best["sqnr_db"])
