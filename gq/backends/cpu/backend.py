@@ -93,15 +93,18 @@ class CpuPlan:
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         arrays = self._arguments.bind(inputs)
-        self._execute(self._whole)
+        self._execute(self._whole, self._is_parallel)
         return self._arguments.results(arrays)
 
     def time(self, inputs: Sequence[np.ndarray], repeats: int) -> list[float]:
-        return [seconds for (seconds,) in self._time([self._whole], inputs, repeats)]
+        return [
+            seconds for (seconds,) in self._time([self._whole], self._is_parallel, inputs, repeats)
+        ]
 
     def profile(self, inputs: Sequence[np.ndarray], repeats: int) -> list[float]:
         """Of a batch in parts, the first is timed, and counts for all that one thread takes."""
-        _, *steps = zip(*self._time(self._singles, inputs, repeats), strict=True)
+        is_parallel = self._is_parallel and self._parts == 1
+        _, *steps = zip(*self._time(self._singles, is_parallel, inputs, repeats), strict=True)
         return [statistics.median(times) * self._parts / len(self._instances) for times in steps]
 
     @functools.cached_property
@@ -109,13 +112,17 @@ class CpuPlan:
         return [self._schedule([task]) for task in (self._binding, *self._tasks)]
 
     def _time(
-        self, schedules: Sequence[int], inputs: Sequence[np.ndarray], repeats: int
+        self,
+        schedules: Sequence[int],
+        is_parallel: bool,
+        inputs: Sequence[np.ndarray],
+        repeats: int,
     ) -> list[list[float]]:
         arrays, passes = self._arguments.bind(inputs), []
         for _ in range(repeats):
             moments = [time.perf_counter()]
             for schedule in schedules:
-                self._execute(schedule)
+                self._execute(schedule, is_parallel)
                 moments.append(time.perf_counter())
             passes.append(np.diff(moments).tolist())
         del arrays
@@ -150,9 +157,9 @@ class CpuPlan:
             )
         )
 
-    def _execute(self, schedule: int) -> None:
+    def _execute(self, schedule: int, is_parallel: bool) -> None:
         self._counters.fill(0)
-        self._pool.run(schedule, self._board, self._is_parallel)
+        self._pool.run(schedule, self._board, is_parallel)
 
     def _describe(self, planned: Planned, step: Step) -> str:
         lines = [f"# {planned.kernel} for {self._site.isa.name}, in {planned.task.items} items"]

@@ -86,7 +86,7 @@ def plan_matmul(site: Site, step: MatmulStep) -> Planned:
         place = column % STRIP * WORD * (steps + 1)
         nbytes = vectors * isa.vector_bytes * (steps + 1)
         panels.append(Panel(multiply, place, nbytes, steps, offsets, 0, 0, column, count, prepare))
-    matrices = Matrices(site.address(b), *(n * b.buffer.itemsize for n in b.strides), depth)  # type: ignore[call-arg]
+    matrices = Matrices._make([site.address(b), *(n * b.buffer.itemsize for n in b.strides), depth])
     return _plan(site, step, product, source, panels, wanted, matrices)
 
 
