@@ -63,9 +63,25 @@ def evaluate_node(node: Expr, args: list[Any], sizes: Mapping[str, int]) -> Any:
             return tuple(args)
         case TupleGetItem(_, index):
             return args[0][index]
+        case Call(op) if op.kind is Kind.OPAQUE and _is_empty(node.checked_type, sizes):
+            return _empty(node.checked_type, sizes)  # outside code may not survive an empty batch
         case Call(op):
             # Overflow, NaN and division by zero all have defined results.
             with np.errstate(all="ignore"):
                 result = resolve_op(op, sizes).reference(*args)
             return result if isinstance(result, tuple) else np.asarray(result)
     raise InputError(f"input {node.name!r} is missing")
+
+
+def _is_empty(type: Type, sizes: Mapping[str, int]) -> bool:
+    """True if `sizes` tell the whole shape of each tensor, and none has an element."""
+    if isinstance(type, TupleType):
+        return all(_is_empty(field, sizes) for field in type.fields)
+    is_known = all(dims.names_in(size) <= sizes.keys() for size in type.shape)
+    return is_known and any(dims.resolve(size, sizes) == 0 for size in type.shape)
+
+
+def _empty(type: Type, sizes: Mapping[str, int]) -> Any:
+    if isinstance(type, TupleType):
+        return tuple(_empty(field, sizes) for field in type.fields)
+    return np.empty([dims.resolve(size, sizes) for size in type.shape], type.dtype)

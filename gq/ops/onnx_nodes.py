@@ -16,6 +16,7 @@ from gq.ir.types import compatible
 REMEDY = "install the `ort` extra, or `pip install onnxruntime`, and onnxruntime will run them"
 DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft"}
 _LOAD_CODE = {"EPContext", "Snpe"}  # these name or hold a compiled binary
+_NEED_DATA = {"GRU", "LSTM"}  # onnxruntime ends the process if these get an empty tensor
 _FATAL_ONLY = 4
 
 
@@ -42,6 +43,8 @@ class OnnxNodes(Op):
         return self.result
 
     def reference(self, *operands: np.ndarray) -> Any:
+        if _NEED_DATA & set(self.op_types) and not all(operand.size for operand in operands):
+            raise InputError("a GRU or LSTM layer got an empty sequence; give it at least one step")
         results = run_session(self.session, operands)
         found = TupleType(tuple(TensorType(array.shape, array.dtype) for array in results))
         is_tuple = isinstance(self.result, TupleType)

@@ -10,7 +10,7 @@ import pytest
 
 import gq
 from gq import ops
-from gq.errors import FormatError, UnsupportedError
+from gq.errors import FormatError, InputError, UnsupportedError
 from gq.ir import calls
 from gq.op.contrib import partition_for
 from tests.onnx_format.models import (
@@ -65,6 +65,18 @@ def test_regions_survive_quantizing_saving_and_pickling(tmp_path, device):
     result = engine(x[:1])
     assert sqnr(run_onnxruntime(detector(), {"x": x[:1]})[0], result) > 30
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(engine))(x[:1]), result)
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_a_recurrent_layer_takes_an_empty_batch_and_refuses_an_empty_sequence(device):
+    model = parse(
+        "g (float[T, N, 3] x) => (float[1, N, 2] y) { steps, y = GRU<hidden_size=2>(x, w, r) }",
+        w=(1, 6, 3), r=(1, 6, 2),
+    )  # fmt: skip
+    engine = gq.build(gq.load(model), device)
+    assert engine(floats(4, 0, 3)).shape == (1, 0, 2)
+    with pytest.raises(InputError, match="empty sequence"):
+        engine(floats(0, 4, 3))
 
 
 MODELS = {
