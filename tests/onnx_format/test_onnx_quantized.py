@@ -200,6 +200,33 @@ def test_an_exported_layer_is_within_one_step(seed, shift, has_residual):
     assert steps.mean() < 0.01
 
 
+@pytest.mark.parametrize("multiplier", [0, 1, 2**20 + 1])
+@pytest.mark.parametrize("offset", [0, 2**31, 2**38 + 1])
+def test_onnxruntime_can_fuse_a_layer_that_pads_each_channel_its_own_way(multiplier, offset):
+    rng, x = np.random.default_rng(0), var("x", (2, 8, 6, 6), "uint8")
+    conv = ops.Conv(padding=(1, 1, 1, 1))
+    sums = conv(x, random_array(rng, (8, 8, 3, 3), "int8"), random_array(rng, 8, "uint8"))
+    operands = np.int64(offset), np.int32(32), sums, np.int32(multiplier)
+    module = IRModule.from_expr(ops.Requantize("uint8", 0, 255)(*operands))
+    inputs = {"x": random_array(rng, x.shape, "uint8")}
+    (exported,) = run_onnxruntime(export_model(module), inputs, optimise=True)
+    assert np.abs(run_gq(module, inputs)[0].astype(int) - exported).max() <= 1
+
+
+def test_onnxruntime_can_fuse_an_exported_average_pool():
+    model = parse(
+        """g (uint8[1, 2, 4, 4] q) => (uint8[1, 2, 2, 2] y) {
+            x = DequantizeLinear(q, step, zero)
+            mean = AveragePool<kernel_shape=[3, 3]>(x)
+            y = QuantizeLinear(mean, step, zero)
+        }""",
+        step=np.float32(0.1), zero=np.uint8(7),
+    )  # fmt: skip
+    module, inputs = gq.load(model), {"q": np.arange(32, dtype=np.uint8).reshape(1, 2, 4, 4)}
+    exported = run_onnxruntime(export_model(module), inputs, optimise=True)
+    assert_close(exported, run_gq(module, inputs), 0)
+
+
 CONFIGS = {"default": {}, "relay": {"preset": "relay", "calibrate_mode": "percentile"}}
 
 

@@ -106,12 +106,9 @@ def _padded(out: Writer, x: str, window: ops.Window, fill: np.ndarray) -> tuple[
 
 
 def _geometry(window: ops.Window, pads: Shape) -> dict[str, Shape]:
-    return {
-        "kernel_shape": window.size,
-        "strides": window.strides,
-        "dilations": window.dilation,
-        "pads": pads,
-    }
+    geometry = {"kernel_shape": window.size, "strides": window.strides, "pads": pads}
+    # onnxruntime fuses an AveragePool between roundings into an operator that has no dilations.
+    return geometry if set(window.dilation) == {1} else geometry | {"dilations": window.dilation}
 
 
 @writes(ops.Reduce)

@@ -87,7 +87,8 @@ def _real(x: Expr, scale: np.ndarray) -> tuple[Expr, np.ndarray]:
     op: Any = dataclasses.replace(x.op, out_dtype="")  # type: ignore[call-arg]
     data, weight, *fill = x.args
     has_weights = isinstance(weight, Constant) and not isinstance(op, ops.BatchMatmul)
-    takes_scale = has_weights and _is_by_output(scale, x)
+    # A dead layer has no bias, without which onnxruntime would fuse it wrongly into its rounding.
+    takes_scale = has_weights and scale.any() and _is_by_output(scale, x)
     inner = scale.reshape((-1,) + (1,) * (weight.type.rank - 1)) if takes_scale else _ONE
     zero_point, offset = np.zeros(()), np.zeros(())
     if fill and isinstance(fill[0], Constant) and isinstance(weight, Constant):
