@@ -97,9 +97,8 @@ class CpuPlan:
         return self._arguments.results(arrays)
 
     def time(self, inputs: Sequence[np.ndarray], repeats: int) -> list[float]:
-        return [
-            seconds for (seconds,) in self._time([self._whole], self._is_parallel, inputs, repeats)
-        ]
+        passes = self._time([self._whole], self._is_parallel, inputs, repeats)
+        return [seconds for (seconds,) in passes]
 
     def profile(self, inputs: Sequence[np.ndarray], repeats: int) -> list[float]:
         """Of a batch in parts, the first is timed, and counts for all that one thread takes."""
@@ -125,7 +124,7 @@ class CpuPlan:
                 self._execute(schedule, is_parallel)
                 moments.append(time.perf_counter())
             passes.append(np.diff(moments).tolist())
-        del arrays
+        del arrays  # only now may they be freed
         return passes
 
     def _in_parts(self, instances: Sequence[Instance], count: int, runs: bool) -> Task:

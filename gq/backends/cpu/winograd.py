@@ -25,6 +25,7 @@ _LEAST_TILES = 16  # with fewer, transforming the filters takes much of the time
 _FILTER_COST = 120  # a register of filters
 _INPUT_COST = 200  # a register of a tile's inputs
 _OUTPUT_COST = 200  # a register of a tile's outputs
+_PAIRED_SHARE = 0.78
 
 
 def largest_sum(filters: np.ndarray, dtype: str) -> int:
@@ -55,18 +56,15 @@ def _direct_cost(isa: Isa, step: ConvStep) -> float:
 
 
 def _cost(site: Site, step: ConvStep) -> float:
-    isa, source = site.isa, _blocked(site, step)
-    channels, vectors = (
-        source.channels,
-        round_up(ceil_div(step.shape[-1], isa.lanes), PANEL_VECTORS),
-    )
+    isa, source, channels = site.isa, _blocked(site, step), step.image.shape[-1]
+    vectors = round_up(ceil_div(step.shape[-1], isa.lanes), PANEL_VECTORS)
     sizes = source.output_height, source.output_width
     tiles = source.images * math.prod(ceil_div(size, TILE) for size in sizes)
     block = _block_tiles(source)
     rows = tiles * round_up(block, _height(isa, block)) / block
     registers = ceil_div(channels, 2) * vectors
     products = registers * rows * POINTS**2 * isa.short_product.cost
-    products *= 0.78 if _is_paired(isa, step) else 1
+    products *= _PAIRED_SHARE if _is_paired(isa, step) else 1
     transforms = tiles * (ceil_div(channels, 2 * isa.lanes) * _INPUT_COST + vectors * _OUTPUT_COST)
     return products + transforms + registers * images.block_count(source) * _FILTER_COST
 
@@ -121,14 +119,10 @@ def _is_paired(isa: Isa, step: ConvStep) -> bool:
 
 def _filter_excess(isa: Isa, filters: np.ndarray) -> np.ndarray:
     """It is bilinear in the taps, so no filter has to be transformed."""
-    count, channels = filters.shape[:2]
-    filters = np.pad(filters, [(0, -count % (PANEL_VECTORS * isa.lanes)), (0, 0), (0, 0), (0, 0)])
-    paired = filters.reshape(
-        -1, PANEL_VECTORS, isa.lanes, channels // (2 * CHUNK_STEPS), 2, CHUNK_STEPS, 9
-    )[:, 0]
-    early, late = (
-        paired[:, :, :, n].reshape(len(paired), isa.lanes, -1, 9).astype(float) for n in (0, 1)
-    )
+    width, chunks = PANEL_VECTORS * isa.lanes, filters.shape[1] // (2 * CHUNK_STEPS)
+    filters = np.pad(filters, [(0, -len(filters) % width), (0, 0), (0, 0), (0, 0)])
+    paired = filters.reshape(-1, width, chunks, 2, CHUNK_STEPS, 9)[:, : isa.lanes]
+    early, late = np.moveaxis(paired, 3, 0).reshape(2, len(paired), isa.lanes, -1, 9).astype(float)
     transform = np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM)
     excess = ((transform @ (early.mT @ late)) * transform).sum(axis=-1)
     return (-excess.mT).astype(np.int64).astype(np.int32)

@@ -73,9 +73,28 @@ def blocks(isa: Isa) -> Callable[..., None]:
 
 
 @helper
-def _pack(job: Gemm, strip: Strip, outer: int, inner: int, packed: int) -> None:
-    b = _matrices_at(job.matrices, 0)
-    matrix = b.address + outer * b.outer_stride + inner * b.inner_stride
+def _block_start(job: Gemm, block: int, scratch: int) -> int:
+    """Where the block's first window is: in the image, or in a patch that is staged once."""
+    source = source_at(job.source, 0)
+    image, y, x, images, height, width = locate(source, block)
+    outer, inner = image // source.inner_images, image % source.inner_images
+    start = source.address + outer * source.outer_stride + inner * source.image_stride
+    if not source.convert:
+        start += y * source.stride_y * source.row_stride
+        return start + x * source.stride_x * source.pixel_stride
+    if peek(scratch) != block:
+        for index in range(images):
+            patch = scratch + job.patch + index * source.patch_image
+            stage(source, patch, start + index * source.image_stride, y, x, height, width)
+        poke(scratch, block)
+    return scratch + job.patch
+
+
+@helper
+def _pack(job: Gemm, strip: Strip, image: int, packed: int) -> None:
+    b, inner_images = _matrices_at(job.matrices, 0), source_at(job.source, 0).inner_images
+    matrix = b.address + image // inner_images * b.outer_stride
+    matrix += image % inner_images * b.inner_stride
     for number in range(strip.first_panel, strip.end_panel):
         panel = panel_at(job.panels, number)
         columns = matrix + panel.column * b.column_stride
@@ -88,18 +107,7 @@ def gemm(isa: Isa) -> Callable[..., None]:
         source = source_at(job.source, 0)
         block, share = item // job.shares, item % job.shares
         image, y, x, images, height, width = locate(source, block)
-        outer, inner = image // source.inner_images, image % source.inner_images
-        start = source.address + outer * source.outer_stride + inner * source.image_stride
-        if source.convert:
-            if peek(scratch) != block:
-                for index in range(images):
-                    patch = scratch + job.patch + index * source.patch_image
-                    stage(source, patch, start + index * source.image_stride, y, x, height, width)
-                poke(scratch, block)
-            start = scratch + job.patch
-        else:
-            start += y * source.stride_y * source.row_stride
-            start += x * source.stride_x * source.pixel_stride
+        start = _block_start(job, block, scratch)
         pixel, pixels = y * source.output_width + x, images * height * width
         sums = scratch + job.sums
         first = job.strip_count * share // job.shares
@@ -108,14 +116,13 @@ def gemm(isa: Isa) -> Callable[..., None]:
             packed = 0
             if job.matrices:
                 packed = scratch + job.packed
-                _pack(job, strip, outer, inner, packed)
+                _pack(job, strip, image, packed)
             done = 0
             if strip.fused and pixels >= job.tile_rows:
                 done = pixels - pixels % job.tile_rows
                 only = job.panels + strip.first_panel * _PANEL_BYTES
-                call(
-                    strip.fused, address, only, start + panel_at(only, 0).start, image, pixel, done
-                )
+                group = start + panel_at(only, 0).start
+                call(strip.fused, address, only, group, image, pixel, done)
             for row in range(done, pixels, job.chunk):
                 rows = least(job.chunk, pixels - row)
                 for number in range(strip.first_panel, strip.end_panel):
