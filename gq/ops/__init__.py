@@ -69,6 +69,7 @@ from gq.ops.movement import (
 from gq.ops.normalization import BatchNorm, LayerNorm, Softmax
 from gq.ops.onnx_nodes import AfterSizes, OnnxNodes
 from gq.ops.ordering import Scan, Scatter, TopK
+from gq.ops.points import Point
 from gq.ops.pooling import AvgPool, Pool, with_ceil_mode
 from gq.ops.prequantized import (
     QnnArithmetic,

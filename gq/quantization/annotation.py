@@ -8,11 +8,11 @@ import numpy as np
 
 from gq import ops
 from gq.ir import Call, Constant, Expr, Function, IRModule, Kind, post_order, rebuild
+from gq.ops import Point
 from gq.quantization.config import QConfig, resolve_config
 from gq.quantization.hoisting import before_view
 from gq.quantization.points import (
     Names,
-    Point,
     channel_axis,
     display_name,
     is_layer,

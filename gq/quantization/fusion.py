@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gq import ops
-from gq.ir import Call, Constant, Expr, Kind, dims, evaluate
+from gq.ir import Call, Constant, Expr, Kind, TensorType, dims, evaluate
 from gq.quantization.arithmetic import as_one_term, common_unit, requantize
 from gq.quantization.config import QConfig
 from gq.quantization.scaled import Encode, Sum, Term, constant
@@ -22,7 +22,7 @@ def fuse(node: Call, config: QConfig) -> Expr | None:
         fused = requantize(value, node.op, config) if value else _gated(node.op, node.args[0])
         return fused if fused is not None and fused.shape == node.shape else None
     values = [Sum.of(arg) for arg in node.args]
-    if not any(values):
+    if not any(values) or not isinstance(node.checked_type, TensorType):
         return None
     result = _in_section(node, values, config) if config.integer_sections else None
     result = result or _linear(node, values, config) or _averaged(node, values[0])

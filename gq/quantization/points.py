@@ -1,42 +1,11 @@
-"""Quantize points: the marks that annotation leaves for calibration and realization."""
+"""Reading the layers and quantize points of an annotated graph."""
 
-from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from gq import ops
 from gq.errors import QuantizationError
-from gq.ir import Call, Expr, IRModule, Kind, Op, TensorType, rebuild, require
-
-
-@dataclass(frozen=True)
-class Point(Op):
-    """Its operand, marked to be quantized. Until it is realized it changes nothing.
-
-    `key` names its entry in the table of scales, which uses of one tensor may share. The mark is
-    void if layer `owner` stays float. Scales may vary along `axes`. The role is one of:
-
-    - "data": what a convolution or dense layer reads, or a tensor that is stored between two;
-    - "factor": an operand of a matrix product, which takes no zero point;
-    - "weight": a layer's constant weights, whose key is the layer's name.
-    """
-
-    key: str
-    role: str = "data"
-    owner: str = ""
-    axes: tuple[int, ...] = ()
-    name, kind, foldable = "simulated_quantize", Kind.ELEMENTWISE, False
-
-    def infer(self, x: TensorType) -> TensorType:
-        require(x.dtype == "float32", "it takes float32")
-        return x
-
-    def reference(self, x: np.ndarray) -> np.ndarray:
-        return x
-
-    def expand(self, x: Expr) -> Expr:
-        return x
+from gq.ir import Call, Expr, IRModule, rebuild
+from gq.ops import Point
 
 
 def point_of(node: Expr) -> Point | None:

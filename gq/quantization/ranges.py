@@ -54,21 +54,31 @@ def expected_range(
     # A peak has neighbours that are nearly as high, and more of them in a larger sample.
     cost = _HARM_OF_CLIPPING * math.sqrt(extremes.rows / extremes.count) / extremes.rows
     doubt = max(1 - extremes.samples / ENOUGH_SAMPLES, 0) ** 2
+    # The fewer the rows, the likelier it is by chance that the two highest peaks are close.
+    headrooms = np.maximum(_HEADROOMS, 4 / math.sqrt(extremes.rows))
     ends, clipping = [], 0.0
     for side, limit in enumerate((-bounds[0], bounds[1])):
         tail = peaks[:, side]
         odds = 12 * steps**2 * _CLIPPED_TOGETHER / (extremes.rows * width)
-        trials = np.minimum(_tail_ends(tail[second:], overall[second, side], odds, gains), limit)
+        trials = _tail_ends(tail[second:], _caps(overall[second, side], headrooms), odds, gains)
+        trials = np.minimum(trials, limit)
         clipped = np.square(np.maximum(tail[0] - trials, 0)) @ gains * cost
         rounded = np.square(trials + peaks[0, 1 - side]) @ (gains * activity) / (12 * steps**2)
         best = np.argmin(clipped + rounded)
-        end = _tail_ends(tail, overall[0, side], odds, gains)[best]
+        end = _tail_ends(tail, _caps(overall[0, side], headrooms), odds, gains)[best]
         ends.append(np.minimum(end + doubt * (end.max() - end), limit))
         clipping += clipped[best]
     return Range(-ends[0], np.maximum(ends[1], -ends[0]), clipping)
 
 
-def _tail_ends(tail: np.ndarray, widest: float, odds: np.ndarray, gains: np.ndarray) -> np.ndarray:
+def _caps(widest: float, headrooms: np.ndarray) -> np.ndarray:
+    """Ends past the whole tensor's peak. Data that has kept one sign is taken to keep it."""
+    return widest * (1 + headrooms if widest > 0 else np.maximum(1 - headrooms, 0))
+
+
+def _tail_ends(
+    tail: np.ndarray, caps: np.ndarray, odds: np.ndarray, gains: np.ndarray
+) -> np.ndarray:
     """`[model, channel]`: where more range would add more rounding than it saves clipping.
 
     `tail` holds each channel's highest per-sample peaks, which are taken to fall off exponentially.
@@ -79,8 +89,6 @@ def _tail_ends(tail: np.ndarray, widest: float, odds: np.ndarray, gains: np.ndar
     average = (decay * sizes).mean() / sizes
     blended = np.maximum(decay, _LIKENESSES * average)
     ends = edge + _STRETCHES * blended * np.log(np.clip(count * blended * odds, math.e, 1e6))
-    # Data that has kept one sign is taken to keep it.
-    caps = widest * (1 + _HEADROOMS if widest > 0 else np.maximum(1 - _HEADROOMS, 0))
     return np.minimum(ends, caps).reshape(-1, len(edge))
 
 

@@ -7,6 +7,7 @@ from gq import ops
 from gq.errors import QuantizationError
 from gq.ir import Call, Expr, IRModule, find_users, post_order, rebuild, rewrite
 from gq.ir.traversal import Rule
+from gq.ops import Point
 from gq.passes.folding import fold_call
 from gq.quantization.arithmetic import lower
 from gq.quantization.config import QConfig, resolve_config, suggestion
@@ -14,7 +15,7 @@ from gq.quantization.conversions import split_conversions
 from gq.quantization.fusion import fuse
 from gq.quantization.hoisting import absorb_constants, hoist_encoding
 from gq.quantization.layers import Encoded, encode, product_layer, weighted_layer
-from gq.quantization.points import Point, annotation_of, is_layer, is_marked, point_of
+from gq.quantization.points import annotation_of, is_layer, is_marked, point_of
 from gq.quantization.record import LayerRecord, summarize
 from gq.quantization.simulation import simulate
 from gq.quantization.splits import round_before_splits

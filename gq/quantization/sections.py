@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from gq import ops
 from gq.ir import Call, Constant, Expr, Kind, post_order
+from gq.ops import Point
 from gq.quantization.config import QConfig
-from gq.quantization.points import Names, Point, display_name, is_layer, unmarked
+from gq.quantization.points import Names, display_name, is_layer, unmarked
 from gq.quantization.preparation import is_enabled
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from gq import ops
 from gq.ir import Call, Constant, Expr, Kind, dims, post_order
-from gq.quantization.points import Point, is_marked, is_pointwise, point_of, unmarked
+from gq.ops import Point
+from gq.quantization.points import is_marked, is_pointwise, point_of, unmarked
 
 _LONGEST_WALK = 16
 

@@ -179,6 +179,13 @@ def test_normalised_pixels_lose_nothing(rng):
     assert worst_sqnr(graph, gq.quantize(graph, dataset=x[:20]), {"x": x[20:]}) > 80
 
 
+def test_a_few_vectors_leave_room_for_the_next_ones():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        graph = dense(rng, gq.nn.relu(dense(rng, gq.var("x", shape=("batch", 12)), 12)), 4)
+        assert worst_sqnr(graph, quantized(rng, graph), samples(rng, graph, 256)) > 28
+
+
 def test_a_sum_too_long_for_int32_gets_coarser_weights():
     length = 80_000
     graph = gq.nn.dense(gq.var("x", shape=("batch", length)), gq.const(np.ones((1, length), "f4")))

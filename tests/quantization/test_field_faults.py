@@ -1,12 +1,14 @@
 """The kinds of fault that users report of other int8 tools."""
 
 import json
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 import gq
 from gq import ops
+from gq.ir import Op, TupleType
 from tests.quantization import networks
 from tests.quantization.networks import (
     conv,
@@ -164,6 +166,21 @@ def test_boxes_and_scores_in_one_output_both_survive(rng):
     graph = gq.concatenate([gq.sigmoid(conv(rng, x, 4)) * 640, gq.sigmoid(conv(rng, x, 4))], 1)
     model, inputs = gq.quantize(graph, dataset=samples(rng, graph)), samples(rng, graph, 4)
     assert sqnr(run(graph, inputs)[0][:, 4:], run(model, inputs)[0][:, 4:]) > 40
+
+
+@pytest.mark.parametrize("preset", ["default", "relay"])
+def test_an_operator_with_several_results_reads_a_layer(rng, preset):
+    @dataclass(frozen=True)
+    class Twice(Op):
+        def infer(self, x):
+            return TupleType((x, x))
+
+        def reference(self, x):
+            return x, 2 * x
+
+    graph = conv(rng, Twice()(conv(rng, conv(rng, image(), 4), 4))[1] * 0.1, 4)
+    model = gq.quantize(graph, dataset=samples(rng, graph), config=gq.qconfig(preset=preset))
+    assert worst_sqnr(graph, model, samples(rng, graph, 4)) > 15
 
 
 def test_a_float16_model_keeps_its_types_and_fuses(rng):
