@@ -54,7 +54,9 @@ def plan_conv(site: Site, step: ConvStep) -> Planned:
     source = _flattened(images.source_of(site, step), joins_images)
     wanted = site.items_for(_cycles(site, step, product))
     pixels = _block_pixels(source, product, packed.nbytes, wanted)
-    source = images.with_blocks(source, pixels, joins_images, site.isa.tile_rows)
+    is_cut_across = pixels < source.output_width
+    grain = 1, site.isa.tile_rows if is_cut_across else 1
+    source = images.with_blocks(source, pixels, joins_images, grain)
     if images.is_padded(source) or dtype != product.activations:
         source = images.with_staging(site, source, dtype, product.activations, step.fill)
     panels = _filter_panels(site, step, packed, source)
@@ -72,7 +74,7 @@ def plan_matmul(site: Site, step: MatmulStep) -> Planned:
     )
     wanted = site.items_for(_cycles(site, step, product))
     # Each block packs its own panels, so blocks are long.
-    source = images.with_blocks(source, _most_pixels(source, product), False, isa.tile_rows)
+    source = images.with_blocks(source, _most_pixels(source, product), False, (isa.tile_rows, 1))
     if a.dtype != product.activations:
         source = images.with_staging(site, source, a.dtype, product.activations, None)
     steps = ceil_div(depth, product.depth)

@@ -1,10 +1,8 @@
 """Describing a step's image to the drivers, and cutting its output into blocks."""
 
-import math
-
 import numpy as np
 
-from gq.backends.cpu.heap import ceil_div, round_up
+from gq.backends.cpu.heap import ceil_div
 from gq.backends.cpu.jobs import Source
 from gq.backends.cpu.site import Site
 from gq.runtime.program import WindowStep
@@ -35,6 +33,7 @@ def source_of(site: Site, step: WindowStep) -> Source:
         pad_x=g.before[1],
         reach_y=reach_y,
         reach_x=reach_x,
+        is_shared=site.threads > 1,
     )
 
 
@@ -67,18 +66,23 @@ def is_padded(source: Source) -> bool:
     return bool(source.pad_y or source.pad_x or height > source.height or width > source.width)
 
 
-def with_blocks(source: Source, pixels: int, joins_images: bool, multiple: int = 1) -> Source:
-    """Even blocks of about `pixels`; parts of a row come in multiples of `multiple`."""
-    height, width = source.output_height, source.output_width
-
-    def even(size: int, most: int) -> int:
-        return ceil_div(size, ceil_div(size, max(most, 1)))
-
-    rows = even(height, ceil_div(pixels, width))
+def with_blocks(
+    source: Source, pixels: int, joins_images: bool, grain: tuple[int, int] = (1, 1)
+) -> Source:
+    """Even blocks of about `pixels`, in whole multiples of `grain`."""
+    (grain_y, grain_x), images = grain, source.images
+    rows, columns = map(ceil_div, (source.output_height, source.output_width), grain)
+    wanted = ceil_div(pixels, grain_y * grain_x)
+    down, across = min(ceil_div(rows * columns, wanted), rows), ceil_div(columns, wanted)
+    together = max(wanted // (rows * columns), 1) if joins_images else 1
     return source._replace(
-        block_images=even(source.images, pixels // (height * width)) if joins_images else 1,
-        block_height=min(round_up(rows, multiple), height) if width == 1 else rows,
-        block_width=min(round_up(even(width, pixels), multiple), width),
+        block_images=ceil_div(images, ceil_div(images, together)),
+        block_height=min(ceil_div(rows, down) * grain_y, source.output_height),
+        block_width=min(ceil_div(columns, across) * grain_x, source.output_width),
+        blocks_down=down,
+        blocks_across=across,
+        grain_y=grain_y,
+        grain_x=grain_x,
     )
 
 
@@ -87,8 +91,7 @@ def block_shape(source: Source) -> tuple[int, int, int]:
 
 
 def block_count(source: Source) -> int:
-    sizes = source.images, source.output_height, source.output_width
-    return math.prod(map(ceil_div, sizes, block_shape(source)))
+    return ceil_div(source.images, source.block_images) * source.blocks_down * source.blocks_across
 
 
 def fill_row(site: Site, fill: np.ndarray | None, dtype: str, channels: int, pixels: int) -> int:

@@ -1,7 +1,5 @@
 """A program laid out in memory: its arena and a task for each step."""
 
-import collections
-
 from gq.backends.cpu.elementwise import plan_map, plan_rows
 from gq.backends.cpu.gemm import plan_conv, plan_matmul
 from gq.backends.cpu.heap import LINE, address_of, pages, round_up
@@ -11,9 +9,6 @@ from gq.backends.cpu.windows import is_depthwise, plan_depthwise, plan_pool
 from gq.backends.cpu.winograd import plan_winograd, suits_winograd
 from gq.runtime.memory import plan_arena
 from gq.runtime.program import ConvStep, MapStep, MatmulStep, PoolStep, Program, RowStep, Step
-from gq.runtime.views import Buffer
-
-_CACHED_BYTES = 2 << 20
 
 
 class Instance:
@@ -21,7 +16,8 @@ class Instance:
 
     def __init__(self, program: Program, site: Site, arguments: int) -> None:
         outside = [view.buffer for view in program.inputs + program.outputs]
-        offsets, size = _place_buffers(program, set(outside), site.threads)
+        uses = [[view.buffer for view in step.reads + step.outputs] for step in program.steps]
+        offsets, size = plan_arena(uses, set(outside), LINE)
         self._arena = pages(size)
         start = address_of(self._arena)
         site.places.update((buffer, start + offset) for buffer, offset in offsets.items())
@@ -55,24 +51,3 @@ def _plan_step(site: Site, step: Step) -> Planned:
             return plan_rows(site, step)
     assert isinstance(step, MapStep)
     return plan_map(site, step)
-
-
-def _place_buffers(
-    program: Program, outside: set[Buffer], threads: int
-) -> tuple[dict[Buffer, int], int]:
-    """Small buffers share bytes only with others of their size, which threads split alike.
-
-    Otherwise a thread would keep writing lines that are in another core's cache.
-    """
-    uses: dict[int, dict[int, list[Buffer]]] = collections.defaultdict(dict)
-    for index, step in enumerate(program.steps):
-        for buffer in (view.buffer for view in step.reads + step.outputs):
-            is_apart = threads > 1 and buffer.nbytes <= _CACHED_BYTES
-            uses[buffer.nbytes if is_apart else 0].setdefault(index, []).append(buffer)
-    offsets: dict[Buffer, int] = {}
-    total = 0
-    for steps in uses.values():
-        found, size = plan_arena(list(steps.values()), outside, LINE)
-        offsets.update((buffer, total + offset) for buffer, offset in found.items())
-        total += size
-    return offsets, total

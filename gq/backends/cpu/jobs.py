@@ -121,8 +121,13 @@ class Source(NamedTuple):
     reach_y: int
     reach_x: int
     block_images: int
-    block_height: int
+    block_height: int  # this and the next are the largest: blocks are as even as `grain` allows
     block_width: int
+    blocks_down: int
+    blocks_across: int
+    grain_y: int
+    grain_x: int
+    is_shared: int  # whether other threads wrote some of it
     convert: int  # `convert(to, from, elements)`, or 0 to read the image where it is
     fill: int  # a row of padding, as wide as the patch
     patch_pixel: int

@@ -13,7 +13,7 @@ from gq.runtime.views import Buffer, View
 T = TypeVar("T")
 
 _ITEMS_PER_THREAD = 4  # enough to even out a thread that starts late or runs slowly
-_LEAST_ITEM_CYCLES = 6000  # handing work to another core costs about as much
+_LEAST_ITEM_CYCLES = 3000  # handing work to another core costs about as much
 _USUAL_ITEM_CYCLES = 60_000
 
 

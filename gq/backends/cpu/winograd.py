@@ -90,13 +90,7 @@ def _blocked(site: Site, step: ConvStep) -> Source:
     most = min(_INPUT_BYTES // (POINTS**2 * 2 * source.channels), _MOST_TILES)
     if total >= 2 * _LEAST_TILES * site.threads:
         most = ceil_div(total, round_up(ceil_div(total, max(most, _LEAST_TILES)), site.threads))
-    grid = source._replace(output_height=down, output_width=across)
-    grid = images.with_blocks(grid, max(most, _LEAST_TILES), joins_images=True)
-    return source._replace(
-        block_images=grid.block_images,
-        block_height=grid.block_height * TILE,
-        block_width=grid.block_width * TILE,
-    )
+    return images.with_blocks(source, max(most, _LEAST_TILES) * TILE**2, True, (TILE, TILE))
 
 
 def _pack(heap: Heap, isa: Isa, filters: np.ndarray) -> np.ndarray:
@@ -149,7 +143,7 @@ def _scratch_layout(isa: Isa, tiles: int, steps: int, width: int) -> tuple[dict[
         "inputs": POINTS**2 * layout["input_pitch"],
         "filters": POINTS * CHUNK_STEPS * PANEL_VECTORS * isa.vector_bytes,
         "products": POINTS**2 * layout["product_pitch"],
-        "sums": TILE * width * _STRIP * WORD,
+        "sums": (TILE * width + TILE) * _STRIP * WORD,
         "excess": POINTS**2 * tiles * WORD,
     }
     *starts, end = itertools.accumulate(sizes.values(), initial=HEADER)

@@ -15,24 +15,49 @@ from gq.backends.cpu.jobs import (
     Strip,
     Windows,
 )
-from gq.backends.cpu.kernels.intrinsics import call, helper, least, most, peek, poke, reader
+from gq.backends.cpu.kernels.intrinsics import (
+    call,
+    helper,
+    least,
+    most,
+    peek,
+    poke,
+    prefetch,
+    reader,
+)
 
 source_at, panel_at, strip_at, _matrices_at = map(reader, (Source, Panel, Strip, Matrices))
 _gemm_at, _windows_at = reader(Gemm), reader(Windows)
+_FETCHED_BYTES = 160 << 10
 _PANEL_BYTES = 8 * len(Panel._fields)
+
+
+@helper
+def _piece(index: int, count: int, size: int, grain: int) -> tuple[int, int]:
+    grains = (size + grain - 1) // grain
+    start = grains * index // count * grain
+    return start, least(grains * (index + 1) // count * grain, size) - start
 
 
 @helper
 def locate(source: Source, block: int) -> tuple[int, int, int, int, int, int]:
     """A block's first image, row and column, and how many it has of each."""
-    across = (source.output_width + source.block_width - 1) // source.block_width
-    down = (source.output_height + source.block_height - 1) // source.block_height
+    down, across = source.blocks_down, source.blocks_across
     image = block // (across * down) * source.block_images
-    y = block // across % down * source.block_height
-    x = block % across * source.block_width
-    images = least(source.block_images, source.images - image)
-    height = least(source.block_height, source.output_height - y)
-    return image, y, x, images, height, least(source.block_width, source.output_width - x)
+    y, height = _piece(block // across % down, down, source.output_height, source.grain_y)
+    x, width = _piece(block % across, across, source.output_width, source.grain_x)
+    return image, y, x, least(source.block_images, source.images - image), height, width
+
+
+@helper
+def fetch_rows(source: Source, image: int, y: int, height: int) -> None:
+    """Ask at once for what some output rows read, as lines from another core are slow to come."""
+    top = y * source.stride_y - source.pad_y
+    bottom = least(top + (height - 1) * source.stride_y + source.reach_y, source.height)
+    first, end = most(top, 0) * source.row_stride, bottom * source.row_stride
+    if source.is_shared and source.blocks_across == 1 and end - first <= _FETCHED_BYTES:
+        for offset in range(first, end, 64):
+            prefetch(image + offset)
 
 
 @helper
@@ -79,14 +104,17 @@ def _block_start(job: Gemm, block: int, scratch: int) -> int:
     image, y, x, images, height, width = locate(source, block)
     outer, inner = image // source.inner_images, image % source.inner_images
     start = source.address + outer * source.outer_stride + inner * source.image_stride
+    is_new = peek(scratch) != block
+    poke(scratch, block)
+    if is_new and job.shares > 1:
+        fetch_rows(source, start, y, height)
     if not source.convert:
         start += y * source.stride_y * source.row_stride
         return start + x * source.stride_x * source.pixel_stride
-    if peek(scratch) != block:
+    if is_new:
         for index in range(images):
             patch = scratch + job.patch + index * source.patch_image
             stage(source, patch, start + index * source.image_stride, y, x, height, width)
-        poke(scratch, block)
     return scratch + job.patch
 
 
@@ -166,6 +194,7 @@ def windows(isa: Isa) -> Callable[..., None]:
         first = item % shares * job.share
         for image in range(first_image, first_image + images):
             start = source.address + image * source.image_stride
+            fetch_rows(source, start, top, height)
             for y in range(top, top + height, job.chunk):
                 rows = least(job.chunk, top + height - y)
                 for channel in range(first, least(first + job.share, source.channels), STRIP):

@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from gq.backends.cpu.isa import Isa
+from gq.backends.cpu.isa import PORTABLE, Isa
 from gq.backends.cpu.kernels.builder import I64, Code, Int
 
 # A function that drivers share.
@@ -79,6 +79,7 @@ def _pause(builder: Any, _: Any) -> None:
 
 
 call = _of_integers(types.none, _call)
+prefetch = _of_integers(types.none, lambda b, at: Code(b, PORTABLE).prefetch(Int(b, at)))
 pause = _of_integers(types.none, _pause)
 peek = _of_integers(types.int64, lambda b, at: b.load_atomic(_cell(b, at), "seq_cst", 8))
 poke = _of_integers(types.none, lambda b, at, x: b.store_atomic(x, _cell(b, at), "release", 8))

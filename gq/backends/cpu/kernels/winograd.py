@@ -18,7 +18,7 @@ from typing import Any
 from gq.backends.cpu.isa import WORD, Isa
 from gq.backends.cpu.jobs import CHUNK_STEPS, PANEL_VECTORS, POINTS, TILE, Source, Winograd
 from gq.backends.cpu.kernels.builder import I8, I16, I32, Code, Int, Value, Variable, vector
-from gq.backends.cpu.kernels.drivers import locate, source_at
+from gq.backends.cpu.kernels.drivers import fetch_rows, locate, source_at
 from gq.backends.cpu.kernels.intrinsics import call, least, peek, poke, reader, vector_kernel
 from gq.backends.cpu.kernels.products import step
 
@@ -286,6 +286,7 @@ def driver(isa: Isa) -> Callable[..., None]:
         down, across = (height + TILE - 1) // TILE, (width + TILE - 1) // TILE
         tiles = images * down * across
         if peek(scratch) != block:
+            fetch_rows(source, source.address + image * source.image_stride, top, height)
             for tile in range(tiles):
                 start = source.address + (image + tile // (down * across)) * source.image_stride
                 y, x = top + tile // across % down * TILE, left + tile % across * TILE
