@@ -227,6 +227,32 @@ def test_onnxruntime_can_fuse_an_exported_average_pool():
     assert_close(exported, run_gq(module, inputs), 0)
 
 
+@pytest.mark.parametrize("target", ["scales", ", sizes"])
+def test_onnxruntime_can_move_layouts_through_an_exported_resize(target):
+    model = parse(
+        f"""g (float[2, 4, 5, 5] x) => (float[2, 4, 10, 10] y) {{
+            q = QuantizeLinear(x, step, zero)
+            d = DequantizeLinear(q, step, zero)
+            weights = DequantizeLinear(w, step, zero)
+            c = Conv(d, weights)
+            cq = QuantizeLinear(c, coarse, zero)
+            cd = DequantizeLinear(cq, coarse, zero)
+            r = Resize<mode="linear">(cd, , {target})
+            rq = QuantizeLinear(r, coarse, zero)
+            rd = DequantizeLinear(rq, coarse, zero)
+            e = Conv(rd, weights)
+            eq = QuantizeLinear(e, step, zero)
+            y = DequantizeLinear(eq, step, zero)
+        }}""",
+        step=np.float32(0.013), coarse=np.float32(0.0171), zero=np.uint8(0),
+        w=np.arange(16, dtype=np.uint8).reshape(4, 4, 1, 1), scales=np.float32([1, 1, 2, 2]),
+        sizes=[2, 4, 10, 10],
+    )  # fmt: skip
+    module, inputs = gq.load(model), {"x": floats(2, 4, 5, 5)}
+    (exported,) = run_onnxruntime(export_model(module), inputs, optimise=True)
+    assert sqnr(run_gq(module, inputs)[0], exported) > 40
+
+
 CONFIGS = {"default": {}, "relay": {"preset": "relay", "calibrate_mode": "percentile"}}
 
 

@@ -99,13 +99,15 @@ def top_k(out: Writer, op: ops.TopK, x: Expr) -> list[str]:
 def resize(out: Writer, op: ops.Resize, x: Expr) -> str:
     length = x.shape[op.axis]
     by_scale = op.scale and (not isinstance(length, int) or int(length * op.scale) == op.size)
-    target = [np.array([op.scale], np.float32)] if by_scale else ["", out.sizes([op.size])]
+    # Every axis is listed, because onnxruntime's layout optimiser overlooks the `axes` attribute.
+    scales = np.ones(x.type.rank, np.float32)
+    scales[op.axis] = op.scale
+    target = [scales] if by_scale else ["", out.sizes(op.infer(x.type).shape)]
     return out.add(
         "Resize",
         x,
         "",
         *target,
-        axes=[op.axis],
         mode="nearest" if op.is_nearest else op.mode,
         nearest_mode=op.mode if op.is_nearest else None,
         coordinate_transformation_mode=op.transform,
