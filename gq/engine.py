@@ -63,6 +63,8 @@ class Engine:
 
     def __call__(self, *inputs: Any) -> Any:
         """One array, or a tuple if the model has several outputs."""
+        if inputs and isinstance(inputs[0], Mapping):
+            raise InputError("pass a dict of inputs to engine.run, or call the engine with arrays")
         if len(inputs) != len(self.inputs):
             raise InputError(f"the model takes {list(self.inputs)}, but got {len(inputs)} arrays")
         outputs = self._run(inputs)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from numbers import Integral
 
 from gq.errors import ConfigError, DeviceError
 from gq.runtime.backend import Backend
@@ -11,7 +12,7 @@ log = logging.getLogger("gq")
 
 def open_device(device: str, threads: int | None = None) -> Backend | None:
     """None stands for `reference`, which needs no backend."""
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
+    if threads is not None and (not isinstance(threads, Integral) or threads < 1):
         raise ConfigError(f"threads must be a whole number from 1 up, not {threads!r}")
     match re.sub(r"^(llvm|c)( -.*)?$", "cpu", str(device)):
         case "auto":
@@ -21,7 +22,7 @@ def open_device(device: str, threads: int | None = None) -> Backend | None:
         case "cpu":
             from gq.backends.cpu.backend import CpuBackend
 
-            return CpuBackend(threads)
+            return CpuBackend(threads and int(threads))
         case "emulator":
             from gq.backends.cuda.backend import CudaBackend
             from gq.backends.cuda.driver.emulator import EmulatorDriver

@@ -56,6 +56,15 @@ def test_wrong_inputs_are_named(device, inputs, message):
         doubling(device).run(inputs)
 
 
+def test_a_dict_is_sent_to_run(device):
+    with pytest.raises(gq.InputError, match=r"engine\.run"):
+        doubling(device)({"x": np.ones((1, 3, 4, 5))})
+
+
+def test_threads_may_be_a_numpy_integer(device):
+    assert gq.build(var("x", (1,)) * 2, device, threads=np.int64(2))(np.ones(1)) == 2
+
+
 def test_inputs_must_agree_on_a_named_size(device):
     engine = gq.build(var("a", ("n",)) + var("b", ("n",)), device)
     with pytest.raises(gq.InputError, match="n is already 2"):
