@@ -55,13 +55,12 @@ struct Link {
     return {epilogue, 0, top + Tile::top(), left + Tile::left()};
   }
 
-  // Runs this layer and the later ones on `input`. A residual is fetched one tile ahead.
+  // Runs this layer and the later ones on `input`.
   GQ_DEVICE void run(i32 top, u8* input) const {
     i32 item = 0;
-    Finisher ahead = finisher(top, 0);
-    ahead.preload_elements();
     each_tile(top, [&](i32 left, Sums& sums) {
-      Finisher current = ahead;
+      Finisher current = finisher(top, left);
+      current.preload_elements();
       current.preload_columns();
 #pragma unroll 1
       for (i32 step = 0; step < max(steps.value, 1); ++step, ++item) {
@@ -70,8 +69,6 @@ struct Link {
         feed(item + Tile::STAGES - 1);
         multiply(panel_at<Tile>(input, step), slot(item), sums);
       }
-      ahead = finisher(top, left + Tile::COLUMNS);
-      ahead.preload_elements();
       return current;
     });
   }
