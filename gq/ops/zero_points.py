@@ -45,7 +45,7 @@ def split_product(op: MatrixOp, x: Expr, w: Expr, x_zero: Expr, w_zero: Expr) ->
     require(all(w_zero.shape[i] == 1 for i in summed), "a weight zero point varies inside a sum")
     centred = _settled(w.astype("int32") - w_zero)
 
-    data = [x, *_fill(op, x, x_zero)]
+    data = [x, *_fill(op, x, w, x_zero)]
     digits, remaining_zero = _signed_digits(w, w_zero, centred)
     sums = _product(op, data, digits)
     if not _is_zero(remaining_zero):
@@ -55,7 +55,7 @@ def split_product(op: MatrixOp, x: Expr, w: Expr, x_zero: Expr, w_zero: Expr) ->
     return sums, _settled(-_zero_point_product(op, x, x_zero, centred))
 
 
-def _fill(op: MatrixOp, x: Expr, x_zero: Expr) -> list[Expr]:
+def _fill(op: MatrixOp, x: Expr, w: Expr, x_zero: Expr) -> list[Expr]:
     """The third operand of a convolution whose padding is not 0."""
     if not isinstance(op, Conv) or not any(op.padding) or _is_zero(x_zero):
         return []
@@ -63,7 +63,7 @@ def _fill(op: MatrixOp, x: Expr, x_zero: Expr) -> list[Expr]:
         low, high = limits(x.dtype)
         inside = low <= x_zero.data.min() and x_zero.data.max() <= high
         require(inside, f"the data's zero point is not a value of {x.dtype}")
-    return [_settled(_by_input_channel(x, x_zero).astype(x.dtype))]
+    return [_settled(_by_input_channel(op, w, x_zero).astype(x.dtype))]
 
 
 def _signed_digits(w: Expr, w_zero: Expr, centred: Expr) -> tuple[list[Expr], Expr]:
@@ -107,7 +107,7 @@ def _zero_point_product(op: MatrixOp, x: Expr, x_zero: Expr, centred: Expr) -> E
     if isinstance(op, Conv):
         outputs, inputs = centred.shape[:2]
         grouped = reshape(centred, (op.groups, outputs // op.groups, inputs, -1))
-        zeros = reshape(_by_input_channel(x, x_zero), (op.groups, 1, inputs, 1))
+        zeros = reshape(_by_input_channel(op, centred, x_zero), (op.groups, 1, inputs, 1))
         return along_axis(reduce("sum", grouped * zeros, [2, 3]), 1, x.type.rank)
     if x_zero.shape[-1:] in ((), (1,)):
         return x_zero * _by_output(op, reduce("sum", centred, [-1], keepdims=True))
@@ -117,10 +117,11 @@ def _zero_point_product(op: MatrixOp, x: Expr, x_zero: Expr, centred: Expr) -> E
     return _by_output(op, reduce("sum", centred * zeros, [-1], keepdims=True))
 
 
-def _by_input_channel(x: Expr, x_zero: Expr) -> Expr:
-    shape = _with_rank(x_zero, x.type.rank).shape
+def _by_input_channel(op: Conv, w: Expr, x_zero: Expr) -> Expr:
+    """The weights tell the number of channels, which the data may only name."""
+    shape = _with_rank(x_zero, w.type.rank).shape
     require(x_zero.type.size == shape[1], "a convolution's data zero point varies by channel only")
-    return broadcast_to(reshape(x_zero, (-1,)), (x.shape[1],))
+    return broadcast_to(reshape(x_zero, (-1,)), (w.shape[1] * op.groups,))
 
 
 def _by_output(op: MatrixOp, values: Expr) -> Expr:

@@ -96,6 +96,26 @@ def test_unnamed_dimensions_are_independent():
     assert_matches_onnxruntime(model, {"a": floats(2, 3), "b": floats(3, 5)})
 
 
+@pytest.mark.parametrize(
+    ("nodes", "shape"),
+    [
+        ("y = Conv<pads=[1, 1, 1, 1]>(x, w)", "N, 3, H, W"),
+        ("y = MatMul(x, v)", "N, C, H, 6"),
+        (
+            "twice = Concat<axis=1>(x, x) y = Conv<pads=[1, 1, 1, 1], group=2>(twice, w)",
+            "N, C, H, W",
+        ),
+    ],
+)
+def test_a_model_may_name_its_channels(nodes, shape):
+    text = f"g (float[N, C, H, W] x) => (float[?, ?, ?, ?] y) {{ {nodes} }}"
+    x = floats(16, 3, 5, 6) + 5
+    module = assert_matches_onnxruntime(parse(text, w=(4, 3, 3, 3), v=(6, 2)), {"x": x})
+    assert ", ".join(map(str, module.main.params[0].shape)) == shape
+    int8 = gq.quantize(module, dataset=x)
+    assert sqnr(run_gq(module, {"x": x})[0], run_gq(int8, {"x": x})[0]) > 35
+
+
 def test_matrix_layers_take_the_forms_that_have_kernels():
     model = parse(
         """g (float[N, 5, 4] x) => (float[N, 5, 5] y) {

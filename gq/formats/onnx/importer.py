@@ -19,7 +19,7 @@ from gq.formats.onnx.folding import Folder
 from gq.formats.onnx.graphs import bound_body, domain_of, names_read, needed_in_order, opsets_of
 from gq.formats.onnx.idioms import recognise_idioms
 from gq.formats.onnx.integer_layers import realize_integer_layers
-from gq.formats.onnx.interface import input_variables, output_value
+from gq.formats.onnx.interface import input_variables, output_value, sizes_fixed_by_weights
 from gq.formats.onnx.naming import layer_names, text
 from gq.formats.onnx.node import CONVERTERS, Node, constant
 from gq.formats.onnx.reading import read_model, read_tensor
@@ -43,8 +43,13 @@ def import_model(source: str | os.PathLike[str] | ModelProto, fallback: bool = T
     With `fallback`, nodes that gq lacks are left to onnxruntime, if that is installed.
     """
     if isinstance(source, ModelProto):
-        return _Importer(source, None, fallback).run()
-    return _Importer(read_model(Path(source)), Path(source), fallback).run()
+        model, path = source, None
+    else:
+        model, path = read_model(Path(source)), Path(source)
+    module = _Importer(model, path, fallback).run({})
+    # Exporters often name an image's channels too, and scales by channel need their number.
+    fixed = sizes_fixed_by_weights(module.main)
+    return _Importer(model, path, fallback).run(fixed) if fixed else module
 
 
 @dataclass(frozen=True)
@@ -73,11 +78,11 @@ class _Importer:
         self.handed_over: list[str] = []
         self.node_count = 0
 
-    def run(self) -> IRModule:
+    def run(self, fixed_sizes: Mapping[str, int]) -> IRModule:
         graph = self.model.graph
         if not graph.output:
             raise FormatError("the model has no outputs")
-        inputs = input_variables(graph)
+        inputs = input_variables(graph, fixed_sizes)
         values: dict[str, _Value] = {
             name: var.astype("float32") if var.dtype == "float16" else var
             for name, var in inputs.items()

@@ -1,32 +1,53 @@
 """A model's inputs and outputs, which keep the names, shapes and dtypes that it declares."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
+from gq import ops
 from gq.errors import UnsupportedError
 from gq.formats.limits import check_type
 from gq.formats.onnx.naming import text
 from gq.formats.onnx.reading import exact_dtype
-from gq.ir import Expr, TensorType, Var
+from gq.ir import Call, Expr, Function, TensorType, Var, calls, dims
 
 # Exporters put these on every dynamic axis, whether or not the sizes agree.
 _NO_NAME = {"", "?", "-1", "None", "none", "unk", "unknown", "dynamic"}
 
 
-def input_variables(graph: GraphProto) -> dict[str, Var]:
-    """The inputs by their ONNX names, less those that are weights listed as inputs."""
+def input_variables(graph: GraphProto, fixed: Mapping[str, int]) -> dict[str, Var]:
+    """The inputs by their ONNX names, less weights listed as inputs, with the `fixed` sizes."""
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [info for info in graph.input if info.name not in weights]
     taken = {text(size.dim_param) for info in inputs for size in info.type.tensor_type.shape.dim}
     variables = {}
     for info in inputs:
         try:
-            variables[info.name] = Var(text(info.name), _input_type(info, taken))
+            type = _input_type(info, taken)
         except UnsupportedError as error:
             raise UnsupportedError(f"input {text(info.name)!r}: {error}") from None
+        shape = (fixed.get(dims.name_of(size) or "", size) for size in type.shape)
+        variables[info.name] = Var(text(info.name), TensorType(shape, type.dtype))
         check_type(variables[info.name])
     return variables
+
+
+def sizes_fixed_by_weights(function: Function) -> dict[str, int]:
+    """The inputs' named dimensions that are a layer's channels, and so can have only one size."""
+    declared = {dims.name_of(size) for param in function.params for size in param.shape}
+    fixed = {}
+    for call in calls(function.body):
+        match call:
+            case Call(ops.Conv(groups=groups), (x, weight, *_)):
+                name, size = dims.name_of(x.shape[1]), weight.shape[1] * groups
+            case Call(ops.Dense(), (x, weight)):
+                name, size = dims.name_of(x.shape[-1]), weight.shape[-1]
+            case _:
+                continue
+        if name and name in declared and isinstance(size, int):
+            fixed[name] = size
+    return fixed
 
 
 def output_value(info: ValueInfoProto, value: object) -> Expr:
