@@ -8,8 +8,8 @@ import gq
 PACKAGE = Path(gq.__file__).parent
 # Each may import those before it. Any part that is not listed sits just under the CLI.
 LAYERS = [
-    "errors", "files", "cache", "progress", "ir", "ops", "passes", "runtime", "backends", "formats", "engine",
-    "quantization", "", "cli", "__main__",
+    "errors", "files", "cache", "progress", "ir", "ops", "passes", "runtime", "backends",
+    "formats", "engine", "quantization", "", "cli", "__main__",
 ]  # fmt: skip
 
 

@@ -84,7 +84,7 @@ class Executor:
         self._plans.clear()
 
     def _run_stages(self, inputs: Sequence[Any], sizes: dict[str, int]) -> dict[Any, Any]:
-        """Every value that crosses between stages. `sizes` gains the dimensions found on the way."""
+        """Every value that crosses between stages. `sizes` gains the dimensions that they find."""
         values: dict[Any, Any] = dict(zip(self.function.params, inputs, strict=True))
         for index, stage in enumerate(self._stages):
             results = self._plan(index, sizes).run([values[node] for node in stage.inputs])
