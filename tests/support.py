@@ -58,3 +58,12 @@ def assert_matches_reference(graph, device, **inputs):
             np.testing.assert_allclose(actual, wanted, atol=tolerance, strict=True)
         else:
             assert_same_bits(actual, wanted)
+
+
+def sums_near_ties(rng):
+    """float32 `a`, `b`, `c` whose `a * b + c` is a hair off a tie, which float64 would hide."""
+    steps = rng.integers(1, 9, 64) * 2.0**-23
+    c = 1 + rng.integers(0, 2**23, 64) * 2.0**-23
+    scale = rng.choice([1, -1, 2.0**-126, 2.0**90], 64)
+    a, b = (1 + steps) * 2.0**-24 * rng.choice([1, -1], 64), (1 - steps) * scale
+    return np.float32([a, b, c * scale])

@@ -99,6 +99,7 @@ from gq.ops.scalar import (
     LessEqual,
     Maximum,
     Minimum,
+    MulAdd,
     MulAddHigh,
     Multiply,
     Negative,

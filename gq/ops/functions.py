@@ -13,13 +13,14 @@ import numpy as np
 
 from gq.ir import Expr, Literal, Operand, TensorType, require
 from gq.ops.base import Composite, limits
-from gq.ops.scalar import Abs, Equal, Floor, Maximum, Minimum, Reinterpret, Where
+from gq.ops.scalar import Abs, Equal, Floor, Maximum, Minimum, MulAdd, Reinterpret, Where
 
 # Adding this to a float32 under 2^22 rounds it, half to even, into the low bits of the sum.
 ROUNDER = 1.5 * 2**23
 
 _LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_EXP_RANGE = -88.0, 89.0
 _EXP = (1, 1, 0.499999934, 0.166665204, 0.04166839, 0.00836873971, 0.0013814574)
 _FAST_EXP2 = (1, 0.693283007, 0.242211054, 0.0550082838)
 _ERF = (
@@ -39,10 +40,10 @@ _TANH = (
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Horner's rule; the constant term comes first."""
-    total = x * coefficients[-1]
-    for coefficient in coefficients[-2:0:-1]:
-        total = (total + coefficient) * x
-    return total + coefficients[0]
+    total: Expr = MulAdd()(x, coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        total = MulAdd()(total, x, coefficient)
+    return total
 
 
 def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
@@ -85,15 +86,8 @@ class Exp(Approximable, FloatFunction):
     name = "exp"
 
     def formula(self, x: Expr) -> Expr:
-        x = clamp(x, -88.0, 89.0)
-        exponent = x * math.log2(math.e)
-        biased = exponent + (ROUNDER + 127)
-        whole = biased - (ROUNDER + 127)
-        if self.fast:
-            mantissa = polynomial(exponent - whole, _FAST_EXP2)
-        else:
-            mantissa = polynomial(x - whole * _LN2_HIGH - whole * _LN2_LOW, _EXP)
-        return mantissa * Reinterpret("float32")(Reinterpret("int32")(biased) << 23)
+        mantissa, power = _exp_factors(x, 1, self.fast)
+        return mantissa * power
 
 
 class Log(FloatFunction):
@@ -126,21 +120,23 @@ class Tanh(Approximable, FloatFunction):
     name = "tanh"
 
     def formula(self, x: Expr) -> Expr:
-        return 2 / (Exp(fast=True)(x * -2) + 1) - 1 if self.fast else _odd_rational(x, 9, *_TANH)
+        if self.fast:
+            return 2 / _one_over_sigmoid(x * 2, fast=True) - 1
+        return _odd_rational(x, 9, *_TANH)
 
 
 class Sigmoid(Approximable, FloatFunction):
     name = "sigmoid"
 
     def formula(self, x: Expr) -> Expr:
-        return 1 / (Exp(self.fast)(-x) + 1)
+        return 1 / _one_over_sigmoid(x, self.fast)
 
 
 class Silu(Approximable, FloatFunction):
     name = "nn.silu"
 
     def formula(self, x: Expr) -> Expr:
-        return x / (Exp(self.fast)(-x) + 1)
+        return x / _one_over_sigmoid(x, self.fast)
 
 
 class Gelu(Approximable, FloatFunction):
@@ -153,14 +149,14 @@ class Gelu(Approximable, FloatFunction):
         reach = _FAST_ERF_REACH * math.sqrt(2)
         inner = clamp(x, -reach, reach)
         folded = [c * 0.5 ** (power + 1.5) for power, c in enumerate(_FAST_ERF)]
-        return Maximum()(x, -reach) * (inner * polynomial(inner * inner, folded) + 0.5)
+        return Maximum()(x, -reach) * MulAdd()(inner, polynomial(inner * inner, folded), 0.5)
 
 
 class HardSwish(FloatFunction):
     name = "nn.hardswish"
 
     def formula(self, x: Expr) -> Expr:
-        return x * clamp(x * (1 / 6) + 0.5, 0, 1)
+        return x * clamp(MulAdd()(x, 1 / 6, 0.5), 0, 1)
 
 
 class RoundAway(Composite):
@@ -200,6 +196,24 @@ class Clip(Composite):
         if self.a_max < highest:
             x = Minimum()(x, bound(self.a_max))
         return Maximum()(x, bound(self.a_min)) if self.a_min > lowest else x
+
+
+def _exp_factors(x: Expr, sign: int, fast: bool) -> tuple[Expr, Expr]:
+    """`exp(sign * x)` as a mantissa and a power of two. The sign goes into the constants."""
+    x = clamp(x, *sorted(sign * bound for bound in _EXP_RANGE))
+    log2e = sign * math.log2(math.e)
+    biased = MulAdd()(x, log2e, ROUNDER + 127)
+    minus_whole = (ROUNDER + 127) - biased
+    if fast:
+        mantissa = polynomial(MulAdd()(x, log2e, minus_whole), _FAST_EXP2)
+    else:
+        rest = MulAdd()(minus_whole, sign * _LN2_LOW, MulAdd()(minus_whole, sign * _LN2_HIGH, x))
+        mantissa = polynomial(rest, [c * sign**power for power, c in enumerate(_EXP)])
+    return mantissa, Reinterpret("float32")(Reinterpret("int32")(biased) << 23)
+
+
+def _one_over_sigmoid(x: Expr, fast: bool) -> Expr:
+    return MulAdd()(*_exp_factors(x, -1, fast), 1)
 
 
 def _odd_rational(

@@ -188,6 +188,23 @@ class Reinterpret(Primitive):
         return x.view(self.dtype)
 
 
+class MulAdd(_Uniform):
+    """`a * b + c`, rounded once: IEEE's fused multiply-add."""
+
+    name, arity, accepts = "mul_add", 3, frozenset({"float32"})
+
+    def reference(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        product = np.multiply(a, b, dtype=np.float64)  # exact
+        total = np.asarray(product + c)
+        # Rounding twice errs only where an inexact sum lands on a tie; move those off it.
+        maybe_tie = total.view(np.uint64) << 36 == 0
+        if maybe_tie.any():
+            p, c, t = (np.broadcast_to(x, total.shape)[maybe_tie] for x in (product, c, total))
+            error = (p - (t - (t - p))) + (c - (t - p))
+            total[maybe_tie] = np.where(np.abs(error) > 0, np.nextafter(t, error * np.inf), t)
+        return total.astype(np.float32)
+
+
 class MulAddHigh(Primitive):
     """`(c + x0 * m0 + x1 * m1 + ...) >> 32`, of operands `c, x0, m0, x1, m1, ...`.
 

@@ -6,12 +6,12 @@ import pytest
 from gq import ops
 from gq.ir import Constant, Tuple, substitute
 from gq.ir.types import DTYPES, INTEGER_DTYPES
-from tests.support import assert_matches_reference, random_array, var
+from tests.support import assert_matches_reference, random_array, sums_near_ties, var
 
 UNIFORM = [
     ops.Add, ops.Subtract, ops.Multiply, ops.Divide, ops.Maximum, ops.Minimum, ops.Negative,
     ops.Abs, ops.Sqrt, ops.Floor, ops.Ceil, ops.RoundEven, ops.LeftShift, ops.RightShift,
-    ops.BitwiseAnd, ops.BitwiseOr, ops.BitwiseXor, ops.Equal, ops.Less, ops.LessEqual,
+    ops.BitwiseAnd, ops.BitwiseOr, ops.BitwiseXor, ops.Equal, ops.Less, ops.LessEqual, ops.MulAdd,
 ]  # fmt: skip
 
 
@@ -33,12 +33,18 @@ def edge_values(dtype):
 def test_every_primitive_on_every_pair_of_edge_values(device, dtype):
     first, second = (grid.ravel() for grid in np.meshgrid(*[edge_values(dtype)] * 2))
     a, b = var("a", first.shape, dtype), var("b", first.shape, dtype)
-    results = [op()(*(a, b)[: op.arity]) for op in UNIFORM if dtype in op.accepts]
+    results = [op()(*(a, b, a)[: op.arity]) for op in UNIFORM if dtype in op.accepts]
     results += [ops.Where()(a < b, b, a), *(a.astype(other) for other in sorted(DTYPES))]
     # One stored parent puts them all in one kernel, which keeps compiling short.
     parent = ops.Where()(a < b, a, a)
     graph = Tuple([*(substitute(result, {a: parent}) for result in results)])
     assert_matches_reference(graph, device, a=first, b=second)
+
+
+def test_mul_add_rounds_once(device, rng):
+    inputs = dict(zip("abc", sums_near_ties(rng), strict=True))
+    graph = ops.MulAdd()(*(var(name, x.shape) for name, x in inputs.items()))
+    assert_matches_reference(graph, device, **inputs)
 
 
 def test_functions_have_the_same_bits(device):

@@ -11,7 +11,7 @@ from gq.backends.cpu import isa as instruction_sets
 from gq.backends.cpu import winograd
 from gq.backends.cpu.winograd import EXACT_BELOW, largest_sum
 from gq.ir import Constant
-from tests.support import assert_matches_reference, random_array, var
+from tests.support import assert_matches_reference, random_array, sums_near_ties, var
 
 seeds = st.integers(0, 2**32 - 1)
 SAME = ops.Conv(padding=(1, 1, 1, 1))
@@ -140,3 +140,12 @@ def test_a_float_group_does_not_see_its_neighbours_nan(isa, rng):
     weights = rng.standard_normal((8, 2, 3, 3), np.float32)
     result = gq.build(ops.Conv(groups=4)(var("x", x.shape), weights), device="cpu")(x)
     np.testing.assert_allclose(result, ops.Conv(groups=4).reference(x, weights), atol=1e-4)
+
+
+def test_mul_add_rounds_once_without_the_instruction(rng, monkeypatch):
+    monkeypatch.setenv("GQ_CPU_ISA", "portable")
+    edges = [0, -0.0, 1e-45, -1, 3e38, np.inf, np.nan]
+    operands = np.hstack([sums_near_ties(rng), rng.choice(np.float32(edges), (3, 200))])
+    inputs = dict(zip("abc", operands, strict=True))
+    graph = ops.MulAdd()(*(var(name, x.shape) for name, x in inputs.items()))
+    assert_matches_reference(graph, "cpu", **inputs)

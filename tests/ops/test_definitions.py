@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from gq import ops
 from gq.ir import Constant, calls, evaluate
 from gq.passes.expansion import expand_to_primitives
-from tests.support import random_array, var
+from tests.support import random_array, sums_near_ties, var
 
 erf = np.vectorize(math.erf)
 FUNCTIONS = {
@@ -30,6 +31,16 @@ def test_function_accuracy(op, fast, tolerance):
     x = np.linspace(-80, 80, 20_001, dtype="float32")
     exact = FUNCTIONS[op](x.astype("float64"))
     np.testing.assert_allclose(evaluate(op(fast)(x)), exact, rtol=tolerance, atol=tolerance)
+
+
+def test_mul_add_rounds_once(rng):
+    a, b, c = sums_near_ties(rng)
+    result = evaluate(ops.MulAdd()(a, b, c))
+    assert (result != (a.astype("float64") * b + c).astype("float32")).any()
+    neighbours = np.nextafter(result, np.float32([[-np.inf], [np.inf]]))
+    for row in np.vstack([a, b, c, result, neighbours]).T.tolist():
+        x, y, z, chosen, *others = map(Fraction, row)
+        assert all(abs(x * y + z - chosen) <= abs(x * y + z - other) for other in others)
 
 
 @np.errstate(all="ignore")

@@ -60,6 +60,10 @@ class Isa:
         return "avx512bw" in self.features
 
     @property
+    def has_fma(self) -> bool:
+        return self.is_x86 or (self.architecture or platform.machine()) in ("aarch64", "arm64")
+
+    @property
     def is_x86(self) -> bool:
         return self.architecture == "x86_64"
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from gq.backends.cpu.kernels.builder import (
     F32,
+    F64,
     I1,
     I8,
     I16,
@@ -85,6 +86,8 @@ def apply(code: Code, op: scalar.Primitive, dtype: str, args: Sequence[Value]) -
             return cast(code, args[0], dtype, target)
         case scalar.Reinterpret(dtype=target):
             return code.view(args[0], element(target))
+        case scalar.MulAdd():
+            return code.overloaded("fma", *args) if code.isa.has_fma else _mul_add(code, *args)
         case scalar.MulAddHigh():
             return _mul_add_high(code, *args)
     raise NotImplementedError(f"the CPU backend does not spell {op.name}")
@@ -203,6 +206,21 @@ def nearest_integers(code: Code, x: Value) -> Value:
     lanes = code.isa.lanes
     parts = (code.x86("vcvtps2dq", vector(I32, lanes), part) for part in code.split(x, lanes))
     return code.join(list(parts))
+
+
+def _mul_add(code: Code, *operands: Value) -> Value:
+    """In float64, rounded to odd so that narrowing rounds once. C's `fmaf` is far slower."""
+    ir = code.ir
+    a, b, c = (cast(code, x, "float32", "float64") for x in operands)
+    product = ir.fmul(a, b)
+    total = ir.fadd(product, c)
+    taken = ir.fsub(total, product)
+    error = ir.fadd(ir.fsub(product, ir.fsub(total, taken)), ir.fsub(c, taken))
+    bits = code.view(total, I64)
+    is_too_large = ir.ashr(ir.xor(bits, code.view(error, I64)), code.like(bits, 63))
+    odd = ir.or_(ir.add(bits, is_too_large), code.like(bits, 1))
+    is_inexact = ir.fcmp_ordered("!=", error, error.type(None))
+    return cast(code, code.view(ir.select(is_inexact, odd, bits), F64), "float64", "float32")
 
 
 def _mul_add_high(code: Code, offset: Value, *pairs: Value) -> Value:

@@ -29,6 +29,7 @@ _FLOAT_FUNCTIONS = {
     ops.Floor: "floor",
     ops.Ceil: "ceil",
     ops.RoundEven: "rint",
+    ops.MulAdd: "fma",
 }
 _OPERATORS = {
     ops.BitwiseAnd: "&",

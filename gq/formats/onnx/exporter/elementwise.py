@@ -92,6 +92,11 @@ def shift(out: Writer, op: Op, x: Expr, count: Expr) -> str:
     return out.cast(out.add("BitwiseXor", shifted, mask), "uint64", x.dtype)
 
 
+@writes(ops.MulAdd)
+def multiply_add(out: Writer, op: Op, a: Expr, b: Expr, c: Expr) -> str:
+    return out.add("Add", out.add("Mul", a, b), c)
+
+
 @writes(ops.MulAddHigh)
 def multiply_add_high(out: Writer, op: Op, addend: Expr, *pairs: Expr) -> str:
     total = out.name(addend)
