@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gq.backends.devices import open_device
-from gq.errors import DeviceError, InputError
+from gq.errors import DeviceError, InputError, check_count
 from gq.formats.datasets.images import pixel_layout
 from gq.formats.pixels import on_pixels
 from gq.ir import Expr, Function, IRModule, TensorType
@@ -95,12 +95,14 @@ class Engine:
 
     def time(self, inputs: Mapping[str, Any], repeats: int) -> list[float]:
         """The seconds of each of `repeats` forward passes, without transfers to the device."""
+        check_count("repeats", repeats)
         with self._turn():
             stages = [plan.time(arrays, repeats) for plan, arrays in self._plans(inputs)]
         return [sum(seconds) for seconds in zip(*stages, strict=True)]
 
     def profile(self, inputs: Mapping[str, Any], repeats: int) -> list[tuple[Launch, float]]:
         """Each launch with its median seconds."""
+        check_count("repeats", repeats)
         with self._turn():
             return [
                 timed

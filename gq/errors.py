@@ -1,5 +1,7 @@
 """Every error that a user's input or machine can cause."""
 
+from numbers import Integral
+
 
 class Error(Exception):
     """A mistake that the user can mend; the message names the cause."""
@@ -39,3 +41,9 @@ class LimitError(Error):
 
 class PassError(Error):
     """A pass failed; the message names it, and the cause is chained."""
+
+
+def check_count(name: str, value: object) -> None:
+    """Refuse an option that is neither None nor a whole number from 1 up."""
+    if value is not None and (not isinstance(value, Integral) or int(value) < 1):
+        raise ConfigError(f"{name} must be a whole number from 1 up, not {value!r}")

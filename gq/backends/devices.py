@@ -2,18 +2,19 @@
 
 import logging
 import re
-from numbers import Integral
 
-from gq.errors import ConfigError, DeviceError
+from gq.errors import ConfigError, DeviceError, check_count
 from gq.runtime.backend import Backend
 
 log = logging.getLogger("gq")
+MAX_THREADS = 1024
 
 
 def open_device(device: str, threads: int | None = None) -> Backend | None:
     """None stands for `reference`, which needs no backend."""
-    if threads is not None and (not isinstance(threads, Integral) or threads < 1):
-        raise ConfigError(f"threads must be a whole number from 1 up, not {threads!r}")
+    check_count("threads", threads)
+    if threads and threads > MAX_THREADS:
+        raise ConfigError(f"{threads} threads is over the limit of {MAX_THREADS}; use one a core")
     match re.sub(r"^(llvm|c)( -.*)?$", "cpu", str(device)):
         case "auto":
             return _best_available(threads)

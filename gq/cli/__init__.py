@@ -1,5 +1,6 @@
 """The `gq` command. Each command imports what it needs when it runs, to keep start-up short."""
 
+import io
 import logging
 import signal
 import sys
@@ -72,7 +73,7 @@ def run_command(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit. A user's mistake becomes one message and the status 1."""
     try:
         app(arguments, prog_name="gq")
-    except gq.Error as error:
+    except (gq.Error, OSError) as error:  # the latter such as a full disk under standard output
         _tell(f"error: {error}")
         sys.exit(1)
     except MemoryError:
@@ -85,6 +86,8 @@ def main() -> None:
     log = logging.getLogger("gq")
     log.setLevel(logging.INFO)
     log.addHandler(_Notices())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Unwinding removes scratch files, which the default action would leave behind.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     run_command()

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import gq
-from gq.cli.options import DATA_HELP, Device, Model, Threads, assignments, check_output, numbers
+from gq.cli.options import DATA_HELP, Device, Model, Threads, assignments, numbers
 from gq.cli.terminal import megabytes, say, showing_progress
+from gq.files import check_output
 
 if TYPE_CHECKING:
     from gq.ir import IRModule
@@ -21,7 +22,9 @@ Normalize = Annotated[
 Mean = Annotated[str | None, Option(metavar="R,G,B", help="For images: the mean, of 0..1 pixels.")]
 Std = Annotated[str | None, Option(metavar="R,G,B", help="For images: the standard deviation.")]
 Bgr = Annotated[bool, Option("--bgr", help="For images: the model takes blue first.")]
-Crop = Annotated[float, Option(help="For images: the share of each side to keep, such as 0.875.")]
+Crop = Annotated[
+    float | None, Option(help="For images: the share of each side to keep, such as 0.875.")
+]
 ImageSize = Annotated[
     str | None, Option(metavar="H,W", help="For images: their size, if the model leaves it open.")
 ]
@@ -49,15 +52,13 @@ def quantize(
     mean: Mean = None,
     std: Std = None,
     bgr: Bgr = False,
-    crop: Crop = 1.0,
+    crop: Crop = None,
     image_size: ImageSize = None,
 ) -> None:
     """Quantize a float model to int8, check it and save it."""
     from gq.cli.tables import print_quantization
-    from gq.formats.models import check_name
 
-    check_name(output)
-    check_output(output, model, calibration)
+    check_output(output, ".gq", model, calibration)
     options = {name: _value(text) for name, text in assignments(settings, "--set").items()}
     named = {"min_sqnr": min_sqnr, "skip_layers": skip or None, "preset": preset}
     config = gq.qconfig(**options | {k: v for k, v in named.items() if v is not None})
@@ -88,7 +89,7 @@ def run(
     mean: Mean = None,
     std: Std = None,
     bgr: Bgr = False,
-    crop: Crop = 1.0,
+    crop: Crop = None,
     image_size: ImageSize = None,
 ) -> None:
     """Run a model over inputs of any number, a batch at a time."""
@@ -96,9 +97,9 @@ def run(
 
     from gq.cli.tables import print_outputs
 
-    check_output(output, model, data)
     with tempfile.TemporaryDirectory() as folder:
         target = output or Path(folder, "outputs.npz")
+        check_output(target, ".npz", model)
         with showing_progress("Loading") as progress:
             samples = gq.run_dataset(
                 _with_images(gq.load(model), normalize, mean, std, bgr, crop, image_size),
@@ -118,7 +119,6 @@ def run(
 
 def export(model: Model, output: Output) -> None:
     """Write a model as ONNX, with int8 layers in QDQ form."""
-    check_output(output, model)
     gq.export(model, output)
     say(f"saved {output} ({megabytes(output.stat().st_size)})")
 
@@ -137,10 +137,10 @@ def _with_images(
     mean: str | None,
     std: str | None,
     bgr: bool,
-    crop: float,
+    crop: float | None,
     size: str | None,
 ) -> "IRModule":
-    if not (name or mean or std or bgr or crop != 1 or size):
+    if not (name or mean or std or bgr or size) and crop is None:
         return model
     sides = numbers(size, int, "--image-size") if size else None
     return gq.with_normalization(
@@ -148,7 +148,7 @@ def _with_images(
         name,
         mean=numbers(mean, float, "--mean") if mean else None,
         std=numbers(std, float, "--std") if std else None,
-        bgr=bgr,
+        bgr=bgr or None,
         crop=crop,
         size=sides and (sides[0], sides[-1]),
     )

@@ -13,11 +13,11 @@ from gq.cli.options import (
     Model,
     Threads,
     assignments,
-    check_output,
     numbers,
 )
 from gq.cli.terminal import print_json, say, showing_progress
 from gq.errors import ConfigError
+from gq.files import check_output
 
 
 def inspect(
@@ -47,7 +47,8 @@ def compare(
     """Rank an int8 model's layers by the error that each adds."""
     from gq.cli.tables import print_comparison
 
-    check_output(html, original, model, data)
+    if html:
+        check_output(html, ".html", original, model, data)
     with showing_progress("Loading") as progress:
         comparison = gq.compare(
             original, model, data, device=device, layer_samples=layer_samples, progress=progress
@@ -81,9 +82,10 @@ def bench(
     from gq.cli.tables import print_benchmark
     from gq.reports.roofline import save_roofline
 
-    check_output(plot)
-    if plot and plot.suffix.lower() not in (".svg", ".html"):
-        raise ConfigError(f"the plot is written as .svg or .html, not as {plot.name}")
+    if plot:
+        if plot.suffix.lower() not in (".svg", ".html"):
+            raise ConfigError(f"the plot is written as .svg or .html, not as {plot.name}")
+        check_output(plot, plot.suffix.lower(), model)
     batches = numbers(batch, int, "--batch") if batch else None
     sizes = {name: numbers(n, int, "--size")[0] for name, n in assignments(size, "--size").items()}
     with showing_progress("Loading") as progress:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gq.errors import FormatError
-from gq.files import replacing
+from gq.files import check_output, replacing
 from gq.formats import native
 from gq.ir import Expr, Function, IRModule
 
@@ -45,20 +45,16 @@ def load(source: Any, example_inputs: Any = None) -> IRModule:
 
 def save(model: IRModule | Function | Expr, path: str | os.PathLike[str]) -> None:
     """Write a .gq file. If that fails, an earlier file at `path` stays whole."""
-    check_name(path)
+    check_output(path, ".gq")
     with replacing(path) as scratch:
         scratch.write_bytes(native.to_bytes(IRModule.from_expr(model)))
-
-
-def check_name(path: str | os.PathLike[str]) -> None:
-    if Path(path).suffix.lower() == ".onnx":
-        raise FormatError(f"{path} would hold a .gq model; name it .gq, or export it as ONNX")
 
 
 def export(model: Any, path: str | os.PathLike[str]) -> None:
     """Write ONNX, with int8 layers as QuantizeLinear and DequantizeLinear pairs."""
     from gq.formats.onnx import export_model
 
+    check_output(path, ".onnx", model)
     exported = export_model(load(model))
     with replacing(path) as scratch:
         scratch.write_bytes(exported.SerializeToString())
@@ -69,12 +65,16 @@ def _is_native(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             start = file.read(64)
+    except IsADirectoryError:
+        raise FormatError(f"{path} is a folder; name the .onnx or .gq file itself") from None
     except OSError as error:
         raise FormatError(f"cannot read the model {path}: {error.strerror}") from None
     if not start:
         raise FormatError(f"{path} is empty; copy or save the model again")
     if start.startswith(native.MAGIC):
         return True
+    if path.suffix.lower() in (".npz", ".npy"):
+        raise FormatError(f"{path} holds arrays, not a model; name an .onnx or .gq file first")
     for signature, problem in _MISTAKES.items():
         if start.startswith(signature):
             raise FormatError(f"{path} {problem}")

@@ -110,4 +110,6 @@ def _hint(type: TensorType, shape: tuple[int, ...], sizes: Mapping[str, int]) ->
         return ". Add the batch axis: array[None]"
     if len(shape) == 4 and fits((shape[0], shape[3], shape[1], shape[2])):
         return ". It looks channels-last: pass array.transpose(0, 3, 1, 2)"
+    if len(shape) == 3 and fits((1, shape[2], shape[0], shape[1])):
+        return ". It looks like one channels-last image: pass array.transpose(2, 0, 1)[None]"
     return ""

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from gq.engine import build
-from gq.errors import ConfigError, InputError
-from gq.files import replacing
+from gq.errors import InputError, check_count
+from gq.files import check_output, replacing
 from gq.formats.datasets import count_samples
+from gq.formats.datasets.sources import list_files
 from gq.formats.datasets.writing import GrowingArray
 from gq.formats.models import load
 from gq.ir import Function, IRModule
@@ -36,9 +37,11 @@ def run_dataset(
     replaces an earlier one only when it is complete. With `ray_workers`, that many engines share
     the work on Ray Data, and `data` must be a path that every worker can read.
     """
-    if ray_workers < 0 or (batch_size is not None and batch_size < 1):
-        raise ConfigError("the batch size and the number of workers must be positive")
+    check_count("batch_size", batch_size)
+    check_count("ray_workers", ray_workers or None)
     module = load(model)
+    files = list_files(Path(data), module) if isinstance(data, str | os.PathLike) else []
+    check_output(output, ".npz", model, *(f for f in files if f.suffix.lower() == ".npz"))
     if ray_workers:
         from gq.jobs.distributed import results_on_ray
 

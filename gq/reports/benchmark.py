@@ -9,7 +9,7 @@ import numpy as np
 
 from gq import workloads
 from gq.engine import Engine, build
-from gq.errors import ConfigError
+from gq.errors import ConfigError, check_count
 from gq.formats.datasets.samples import batch_axis
 from gq.formats.models import load
 from gq.ir import IRModule, dims
@@ -61,7 +61,7 @@ class Benchmark:
 
 def bench(
     model: Any,
-    batches: Sequence[int] | None = None,
+    batches: Sequence[int] | int | None = None,
     *,
     device: str = "auto",
     threads: int | None = None,
@@ -76,7 +76,7 @@ def bench(
     """
     is_layer = isinstance(model, str) and model.partition(":")[0] in workloads.LAYERS
     module = workloads.parse_layer(model) if is_layer else load(model)
-    cases = _cases(module, batches, sizes or {})
+    cases = _cases(module, [batches] if isinstance(batches, int) else batches, sizes or {})
     engine = build(module, device, threads)
     progress("Timing", 0, len(cases))
     roof = find_roof(engine.device if device == "auto" else device, threads)
@@ -94,8 +94,8 @@ def _cases(
     sizes, types = typical_sizes(module), module.main.input_types
     if unknown := chosen.keys() - sizes.keys():
         raise ConfigError(f"the model has no dimension {min(unknown)!r}; it has {list(sizes)}")
-    if min([1, *(batches or ()), *chosen.values()]) < 1:
-        raise ConfigError("batch sizes and other sizes must be positive")
+    for size in (*(batches or ()), *chosen.values()):
+        check_count("a size", size)
     axis = batch_axis(types) or 1
     if isinstance(axis, int):
         if set(batches or ()) - {axis}:
@@ -116,7 +116,7 @@ def _time(
         counted = [_launch_timing(launch, None, roof) for launch in engine.launches(inputs)]
         return Timing(batch, sizes, 0, None, None, None, None, counted)
     estimate = min(engine.time(inputs, 2))
-    runs = min(max(int(seconds / max(estimate, 1e-9)), _MIN_RUNS), _MAX_RUNS)
+    runs = int(min(max(_MIN_RUNS, seconds / max(estimate, 1e-9)), _MAX_RUNS))
     warm_up = int(runs * _WARM_UP_SHARE)
     times = engine.time(inputs, warm_up + runs)[warm_up:]
     profile = engine.profile(inputs, min(max(runs // 4, 3), _MAX_PROFILED_RUNS))

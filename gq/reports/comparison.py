@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gq.engine import build
-from gq.errors import ConfigError, InputError
+from gq.errors import InputError, check_count
 from gq.files import replacing
 from gq.formats.datasets import Dataset
 from gq.formats.models import load
@@ -71,8 +71,7 @@ def compare(
     progress: Progress = silent,
 ) -> Comparison:
     """Measure the outputs on all of `dataset`, and each layer on `layer_samples` spread over it."""
-    if layer_samples < 1:
-        raise ConfigError("the layers need at least one sample")
+    check_count("layer_samples", layer_samples)
     exact, int8 = load(original), load(quantized)
     _check_pair(exact, int8)
     with Dataset(dataset, int8) as data:

@@ -230,7 +230,11 @@ MISTAKES = {
     "quantize model.onnx -c photos --mean 1,x --std 1": "--mean takes numbers",
     "quantize model.onnx -c images.npz --skip conv9": "conv9",
     "quantize model.onnx -c images.npz --set min_sqr=3": "min_sqnr",
-    "export images.npz": "archive",
+    "export images.npz": "holds arrays, not a model",
+    "export photos": "is a folder",
+    "run model.gq images.npz --threads 100000": "over the limit",
+    f"run model.gq {'x' * 300}": "too long",
+    "run model.gq photo.jpg --normalize unit --image-size 32": "takes images of (16, 16)",
 }
 
 
@@ -252,6 +256,10 @@ def test_a_mistake_gives_one_message_and_spares_the_earlier_output(cli, command,
         ("run model.gq images.npz -o absent/out.npz", "is missing or read-only"),
         ("run model.gq images.npz -o photos", "it is a folder"),
         ("quantize model.onnx -c images.npz -o int8.onnx", "name it .gq"),
+        ("run model.gq images.npz -o model.onnx", "name it .npz"),
+        ("run model.gq images.npz -o out.npy", "name it .npz"),
+        ("export model.onnx -o model.gq", "name it .onnx"),
+        ("export model.onnx -o model.onnx", "is also an input"),
         ("compare model.gq model.onnx images.npz", "the float model comes first"),
         ("bench model.gq --batch 1,x", "--batch takes numbers"),
         ("bench model.gq --size tokens=3", "no dimension 'tokens'"),

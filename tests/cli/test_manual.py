@@ -15,9 +15,8 @@ import gq
 from tests.cli.support import invoke, write_samples
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md"] + [
-    f"docs/{name}.md" for name in ("api", "architecture", "cli", "deploying", "file-format", "onnx")
-]
+TOPICS = "api", "architecture", "cli", "deploying", "file-format", "onnx", "quantizing"
+PAGES = ["README.md", *(f"docs/{name}.md" for name in TOPICS)]
 BLOCK = re.compile(r"(<!-- needs[^\n]*\n+)?^```(\w*)\n(.*?)^```", re.M | re.S)
 COMMAND = re.compile(r"^(?:\$ )?(?:uv run |[\w./]*/)?(?:gq|python -m gq) (.*)", re.M)
 

@@ -35,6 +35,14 @@ def folder_of_files(folder):
     return folder
 
 
+def linked_folders(folder):
+    for name in "files", "links":
+        (folder / name).mkdir()
+    (folder / "links" / "all").symlink_to(folder_of_files(folder / "files"))
+    (folder / "files" / "loop").symlink_to(folder / "links")
+    return folder / "links"
+
+
 FORMS = {
     "dict": lambda _: {"x": SAMPLES, "labels": np.arange(11)},
     "array": lambda _: SAMPLES,
@@ -46,6 +54,13 @@ FORMS = {
     "labelled": lambda _: iter([[SAMPLES[:7], np.zeros(7)], ({"x": SAMPLES[7:]}, 3)]),
     "npy": lambda d: saved(d / "x.npy", np.save, SAMPLES.astype(">f4")),
     "fortran npy": lambda d: saved(d / "x.npy", np.save, np.asfortranarray(SAMPLES)),
+    "fortran npz": lambda d: saved(d / "x.npz", np.savez_compressed, np.asfortranarray(SAMPLES)),
+    "fortran stack": lambda d: saved(d / "x.npy", np.save, np.asfortranarray(SAMPLES[None])),
+    "fortran samples": lambda d: [
+        saved(d / f"{n}.npy", np.save, np.asfortranarray(x)) for n, x in enumerate(SAMPLES)
+    ],
+    "misnamed npz": lambda d: saved(d / "x.npz", np.savez, SAMPLES).rename(d / "x.npy"),
+    "linked folders": linked_folders,
     "npz": lambda d: str(saved(d / "x.npz", np.savez, x=SAMPLES, notes=np.array([{}]))),
     "unnamed npz": lambda d: saved(d / "x.npz", np.savez_compressed, SAMPLES),
     "folder": folder_of_files,
@@ -151,17 +166,27 @@ def test_a_cut_file_is_named(tmp_path, name, writer, kept):
         len(Dataset(path, MODEL))
 
 
+def test_no_file_is_passed_over_in_silence(tmp_path, caplog):
+    with caplog.at_level("INFO", "gq"):
+        len(Dataset(folder_of_files(tmp_path), MODEL))
+    assert "README.txt" in caplog.text
+    (tmp_path / "link.npy").symlink_to("gone.npy")
+    with pytest.raises(FormatError, match=r"link\.npy: No such file"):
+        len(Dataset(tmp_path, MODEL))
+
+
 def test_inputs_to_run_may_be_empty():
     [batch] = stream_batches(SAMPLES[:0], MODEL, lambda _: 4)
     assert batch.arrays["x"].shape == (0, 3, 4, 5)
 
 
-@pytest.mark.parametrize("form", ["npz", "generator"])
+@pytest.mark.parametrize("form", ["npz", "fortran", "generator"])
 def test_memory_is_flat(form, tmp_path):
     row, count = np.ones(2**16, np.float32), 256
     source = (row for _ in range(count))
-    if form == "npz":
-        source = saved(tmp_path / "x.npz", np.savez, x=np.broadcast_to(row, (count, row.size)))
+    if form != "generator":
+        rows = np.ones((count, row.size), np.float32, "F" if form == "fortran" else "C")
+        source = saved(tmp_path / "x.npz", np.savez, x=rows)
     tracemalloc.start()
     data = Dataset(source, model_taking(x=("n", row.size)))
     assert sum(batch.count for batch in data.batches(2)) == count

@@ -45,11 +45,13 @@ def test_a_folder_may_hold_every_kind_of_image_and_strays(tmp_path):
     grey.convert("RGBA").save(tmp_path / "d.png")
     grey.quantize().save(tmp_path / "e.png", transparency=b"\xf0")
     Image.fromarray(np.full((5, 5), 100 * 257, np.uint16)).save(tmp_path / "f.png")
+    grey.save(tmp_path / "g.gif")
+    grey.save(tmp_path / "h.ppm")
     np.save(tmp_path / "labels.npy", np.arange(6))
     for stray in ("Thumbs.db", ".DS_Store", "._a.JPEG"):
         (tmp_path / stray).write_text("stray")
     images = read(tmp_path, with_normalization(image_model(), "raw"))
-    np.testing.assert_allclose(images, np.full((6, 3, 6, 8), 100), atol=1.01)
+    np.testing.assert_allclose(images, np.full((8, 3, 6, 8), 100), atol=1.01)
 
 
 def test_exif_rotation_is_undone(tmp_path):
@@ -62,6 +64,12 @@ def test_exif_rotation_is_undone(tmp_path):
 def test_the_centre_is_cut_out_and_channels_can_be_reversed(photo):
     model = with_normalization(image_model(("n", "h", "w", 3)), "raw", bgr=True, size=(6, 4))
     np.testing.assert_allclose(read(photo, model)[0], PIXELS[:, 2:6, ::-1], atol=1e-4)
+
+
+def test_one_setting_can_be_changed():
+    model = with_normalization(image_model(("n", 3, "h", "w")), "imagenet", bgr=True, size=5)
+    changed = with_normalization(model, crop=0.5).attrs["images"]
+    assert changed == model.attrs["images"] | {"crop": 0.5, "size": [5, 5]}
 
 
 def test_mistakes_are_named(photo):

@@ -165,7 +165,7 @@ def test_files_of_other_kinds_are_named(tmp_path):
         "new.onnx": "PyTorch checkpoint",
         "empty.onnx": "is empty",
         "absent.gq": "No such file",
-        "": "Is a directory",
+        "": "is a folder",
     }.items():
         with pytest.raises(FormatError, match=message):
             load(tmp_path / name)

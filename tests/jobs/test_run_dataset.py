@@ -128,3 +128,10 @@ def test_a_late_failure_keeps_the_earlier_output(run, tmp_path):
         run(X, [ROWS, ROWS[:, :3]], batch_size=2)
     assert [path.name for path in tmp_path.iterdir()] == ["out.npz"]
     np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["output"], -ROWS)
+
+
+def test_the_output_never_replaces_the_data(run, tmp_path):
+    np.savez(tmp_path / "out.npz", x=ROWS)
+    for data in tmp_path / "out.npz", tmp_path:
+        with pytest.raises(gq.FormatError, match="is also an input"):
+            run(-X, data)

@@ -1,6 +1,8 @@
 """Arrays in .npy and .npz files, read and written a few rows at a time."""
 
 import math
+import shutil
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -31,11 +33,26 @@ class StoredArray:
         """The data, reshaped to `shape`, `rows` rows at a time."""
         with reading(self._path), self._opener() as file:
             _read_header(file)
-            if self._is_fortran:  # a row is spread over the whole file
+            outer = self.shape[: len(self.shape) - len(shape) + 1]  # the axes that count rows
+            if not self._is_fortran:
+                for start in range(0, max(shape[0], 1), rows):
+                    yield self._read(file, (min(rows, shape[0] - start), *shape[1:]))
+            elif not outer or not math.prod(shape):
                 yield from split(self._read(file, self.shape[::-1]).T.reshape(shape), rows)
-                return
-            for start in range(0, max(shape[0], 1), rows):
-                yield self._read(file, (min(rows, shape[0] - start), *shape[1:]))
+            else:
+                stored = self._mapped(file)
+                for start in range(0, shape[0], rows):
+                    chosen = np.unravel_index(range(start, min(start + rows, shape[0])), outer)
+                    yield np.ascontiguousarray(stored[chosen])
+
+    def _mapped(self, file: IO[bytes]) -> np.ndarray:
+        """In Fortran order a row is spread over the whole file, so the system pages it in."""
+        if not isinstance(file, zipfile.ZipExtFile):
+            return np.memmap(self._path, self.dtype, "r", file.tell(), self.shape, "F")
+        with tempfile.TemporaryFile() as unpacked:
+            shutil.copyfileobj(file, unpacked)
+            unpacked.flush()
+            return np.memmap(unpacked, self.dtype, "r", 0, self.shape, "F")
 
     def _read(self, file: IO[bytes], shape: tuple[int, ...]) -> np.ndarray:
         wanted = math.prod(shape) * self.dtype.itemsize
@@ -48,6 +65,12 @@ class StoredArray:
 def split(array: np.ndarray, rows: int) -> Iterator[np.ndarray]:
     """Copies of `rows` rows at a time, at least one: a generator may reuse its array."""
     return (array[start : start + rows].copy() for start in range(0, max(len(array), 1), rows))
+
+
+def is_npy(path: Path) -> bool:
+    """By its content, as `np.load` decides."""
+    with reading(path), path.open("rb") as file:
+        return file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
 
 
 def open_npy(path: Path) -> StoredArray:

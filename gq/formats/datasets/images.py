@@ -9,14 +9,22 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gq.errors import ConfigError, FormatError, InputError
-from gq.ir import IRModule, TensorType, dims
+from gq.errors import ConfigError, FormatError, InputError, check_count
+from gq.ir import Dim, IRModule, TensorType, dims
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff"})
-_DECODERS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")
+_DECODERS = {
+    "JPEG": (".jpg", ".jpeg", ".jfif"),
+    "PNG": (".png",),
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+    "PPM": (".ppm", ".pgm"),
+    "WEBP": (".webp",),
+    "TIFF": (".tif", ".tiff"),
+}
+IMAGE_SUFFIXES = frozenset().union(*_DECODERS.values())
 
 # The mean and deviation of each channel, for pixels that run from 0 to 1.
 NORMALIZATIONS = {
@@ -45,33 +53,49 @@ def with_normalization(
     *,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
-    bgr: bool = False,
-    crop: float = 1.0,
-    size: tuple[int, int] | None = None,
+    bgr: bool | None = None,
+    crop: float | None = None,
+    size: tuple[int, int] | int | None = None,
 ) -> IRModule:
     """`model`, able to read image files. The setting survives quantizing and saving.
 
     Give a `name` from `NORMALIZATIONS`, or the `mean` and `std` of pixels that run from 0 to 1.
     An image is scaled to cover the input and cut to its centre, of which `crop` keeps a share.
-    `size` is the height and width, for a model that leaves them open.
+    `size` is the height and width, for a model that leaves them open. Whatever is left out stays
+    as the model stores it.
     """
+    model = IRModule.from_expr(model)
+    stored = model.attrs.get("images", {})
     if name in NORMALIZATIONS and mean is None and std is None:
         mean, std = NORMALIZATIONS[name]
+    elif stored and name is None:
+        mean, std = stored["mean"] if mean is None else mean, stored["std"] if std is None else std
     elif name is not None or mean is None or std is None:
         raise ConfigError(
             f"the normalisation is one of {', '.join(NORMALIZATIONS)}, or else a mean and a std"
             + (f"; not {name!r}" if name and name not in NORMALIZATIONS else "")
         )
     means, deviations = (np.ravel(np.asarray(values, float)) for values in (mean, std))
-    channels = _channels_first(_image_input(model))[0]
+    channels, *fixed = _channels_first(_image_input(model))
     if not {len(means), len(deviations)} <= {1, channels}:
         raise ConfigError(f"the model has {channels} channel(s); give a mean and std for as many")
     if not (np.abs(means) <= 1).all() or not ((deviations > 0) & (deviations <= 1)).all():
         raise ConfigError("mean and std are for pixels from 0 to 1; divide yours by 255")
-    if not 0 < crop <= 1 or (size and min(size) < 1):
-        raise ConfigError("crop must be above 0 and at most 1, and the image size positive")
-    stored = ImageFormat(means.tolist(), deviations.tolist(), bgr, crop, size and list(size))
-    return model.with_attrs(images=asdict(stored))
+    if crop is not None and not 0 < crop <= 1:
+        raise ConfigError("crop must be above 0 and at most 1")
+    given = {"bgr": bgr, "crop": crop, "size": None if size is None else _sides(size, fixed)}
+    settings = stored | {key: value for key, value in given.items() if value is not None}
+    settings |= {"mean": means.tolist(), "std": deviations.tolist()}
+    return model.with_attrs(images=asdict(ImageFormat(**settings)))
+
+
+def _sides(size: tuple[int, int] | int, declared: Sequence[Dim]) -> list[int]:
+    sides = np.resize(size, 2).tolist()
+    for side in sides:
+        check_count("the image size", side)
+    if not all(map(dims.may_equal, sides, declared)):
+        raise ConfigError(f"the model takes images of {tuple(declared)}; leave the image size out")
+    return sides
 
 
 def read_image(path: Path, model: IRModule) -> np.ndarray:
@@ -131,7 +155,7 @@ def _is_channels_last(type: TensorType) -> bool:
     return type.shape[1] not in (1, 3)
 
 
-def _channels_first(type: TensorType) -> list[object]:
+def _channels_first(type: TensorType) -> list[Dim]:
     return [type.shape[axis] for axis in ((3, 1, 2) if _is_channels_last(type) else (1, 2, 3))]
 
 
@@ -139,7 +163,7 @@ def _decode(path: Path, mode: str) -> Image:
     from PIL import Image, ImageOps
 
     try:
-        with Image.open(path, formats=_DECODERS) as stored:
+        with Image.open(path, formats=list(_DECODERS)) as stored:
             image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # Pillow clips 16-bit grey where it should scale it
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

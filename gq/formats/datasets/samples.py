@@ -97,7 +97,7 @@ def _by_name(value: Any, types: Types) -> dict[str, Array]:
     if missing := [name for name in types if name not in value]:
         raise InputError(
             f"input {missing[0]!r} is missing: the model takes {list(types)}, "
-            f"and the data has {list(value)}"
+            f"and the data has {list(value)}; store each array under its input's name"
         )
     return {name: _as_array(name, value[name]) for name in types}
 

@@ -1,6 +1,7 @@
 """Finding the items of a dataset: the groups of arrays that the user gave together."""
 
 import itertools
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gq.errors import FormatError, InputError
-from gq.formats.datasets.arrays import open_npy, open_npz
+from gq.formats.datasets.arrays import is_npy, open_npy, open_npz, reading
 from gq.formats.datasets.images import IMAGE_SUFFIXES, read_image
 from gq.ir import IRModule
 
+log = logging.getLogger("gq")
 _ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
 _IMAGES_AT_ONCE = 16
 
@@ -49,22 +51,33 @@ def list_files(folder: Path, model: IRModule) -> list[Path]:
 
     A file stands for itself, and so does a folder with an .npy named after each input.
     """
-    if not folder.exists():
-        raise FormatError(f"there is no file or folder {folder}")
-    if not folder.is_dir() or _is_one_file_per_input(folder, model):
-        return [folder]
-    files = sorted(
-        path
-        for path in folder.rglob("*")
-        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and path.is_file()
-    )
+    with reading(folder):
+        if not folder.exists():
+            raise FormatError(f"there is no file or folder {folder}")
+        if not folder.is_dir() or _is_one_file_per_input(folder, model):
+            return [folder]
+    files = list(_files_under(folder, []))
     arrays = [path for path in files if path.suffix.lower() in _ARRAY_SUFFIXES]
     images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     found = (images or arrays) if "images" in model.attrs else (arrays or images)
     if not found:
         raise InputError(f"the folder {folder} is empty of .npz, .npy and image files")
+    if strays := set(files).difference(found):
+        log.info("ignoring %d of the files in %s, such as %s", len(strays), folder, min(strays))
     return found
+
+
+def _files_under(folder: Path, above: list[Path]) -> Iterator[Path]:
+    """Follows links, but for those that lead back up. `Path.rglob` would skip every linked or
+    unreadable folder in silence.
+    """
+    if (place := folder.resolve()) in above:
+        return
+    with reading(folder):
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if not entry.name.startswith("."):
+                path = folder / entry.name
+                yield from _files_under(path, [*above, place]) if entry.is_dir() else [path]
 
 
 def _is_one_item(source: Any) -> bool:
@@ -99,10 +112,10 @@ def _read_entry(entry: Any, model: IRModule) -> Iterator[Item]:
     elif entry.is_dir():
         names = model.main.input_types
         yield Item(str(entry), {name: open_npy(entry / f"{name}.npy") for name in names})
-    elif entry.suffix.lower() == ".npz":
-        with open_npz(entry) as arrays:
-            yield Item(str(entry), arrays)
-    elif entry.suffix.lower() == ".npy":
+    elif entry.suffix.lower() not in _ARRAY_SUFFIXES:
+        raise FormatError(f"{entry} is not an .npz, .npy or image file, or a folder of those")
+    elif is_npy(entry):
         yield Item(str(entry), open_npy(entry))
     else:
-        raise FormatError(f"{entry} is not an .npz, .npy or image file, or a folder of those")
+        with open_npz(entry) as arrays:
+            yield Item(str(entry), arrays)
