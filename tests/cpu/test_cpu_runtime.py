@@ -105,6 +105,27 @@ def test_workers_sleep_when_idle_and_end_with_the_engine():
     assert workers() <= others
 
 
+def test_a_sleeping_worker_wakes_for_each_call_without_running_python():
+    others, calls = workers(), []
+    engine, x = gq.build(network(), device="cpu", threads=2), images(8)
+    threading.setprofile(lambda *event: calls.append(event))
+    engine(x)
+    threading.setprofile(None)
+    [clock] = (time.pthread_getcpuclockid(thread.ident) for thread in workers() - others)
+
+    def settled():
+        before = None
+        while before != (before := time.clock_gettime(clock)):
+            time.sleep(0.05)
+        return before
+
+    spent, started = settled(), len(calls)
+    for _ in range(3):
+        engine(x)
+        assert spent < (spent := settled())
+    assert len(calls) == started
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_an_engine_keeps_its_threads_after_a_fork():
     engine, x = gq.build(network(), device="cpu", threads=2), images(1)

@@ -69,7 +69,6 @@ class CpuPlan:
         # The last row counts finished items, and its last entry the parts that are taken.
         shape = site.threads + 1, round_up(len(self._tasks) + 2, 8)
         self._counters = site.heap.zeros(shape, np.int64)
-        self._board = site.heap.records((0, 0))
         # A single part with no tasks only points the first instance at the arrays.
         self._binding = self._in_parts(self._instances[:1], 1, runs=False)
         if self._parts == 1:
@@ -158,7 +157,7 @@ class CpuPlan:
 
     def _execute(self, schedule: int, is_parallel: bool) -> None:
         self._counters.fill(0)
-        self._pool.run(schedule, self._board, is_parallel)
+        self._pool.run(schedule, is_parallel)
 
     def _describe(self, planned: Planned, step: Step) -> str:
         lines = [f"# {planned.kernel} for {self._site.isa.name}, in {planned.task.items} items"]

@@ -63,6 +63,22 @@ class Schedule(NamedTuple):
     scratch_pitch: int
 
 
+class Board(NamedTuple):
+    """Where a caller meets the workers: the addresses of shared state, then of C's functions."""
+
+    offer: int  # the schedule to help with, or 0
+    visitors: int  # the number of workers that are looking at it
+    sleepers: int
+    dismissed: int
+    mutex: int
+    condition: int
+    sched_yield: int
+    pthread_mutex_lock: int
+    pthread_mutex_unlock: int
+    pthread_cond_wait: int
+    pthread_cond_broadcast: int
+
+
 class Binding(NamedTuple):
     """A word of some record that must point into one of the caller's arrays."""
 

@@ -44,6 +44,10 @@ def library_address(name: str) -> int:
     return ctypes.cast(_libc()[name], ctypes.c_void_p).value or 0
 
 
+def call_library(name: str, *integers: int) -> None:
+    as_function(library_address(name), len(integers))(*integers)
+
+
 def as_function(entry: int, arguments: int) -> Callable[..., None]:
     """A kernel as a function of integers, which runs with the GIL released."""
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)(entry)

@@ -1,15 +1,21 @@
 """The worker threads of an engine."""
 
-import functools
+import ctypes
+import mmap
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from gq.backends.cpu import native
-from gq.backends.cpu.heap import LINE, address_of, ceil_div, pages
+from gq.backends.cpu.heap import Heap, address_of, ceil_div
 from gq.backends.cpu.isa import PORTABLE
+from gq.backends.cpu.jobs import Board
+
+_STATE_BYTES = 128  # holds any system's mutex or condition, and keeps counters on their own lines
 
 
 def usable_cores() -> int:
@@ -41,40 +47,43 @@ def _text(path: Path) -> str:
 
 
 class _Crew:
-    """Threads of one process. They spin briefly after a schedule, then sleep until woken."""
+    """Threads of one process. They spin briefly after a schedule, then sleep until the next."""
 
-    def __init__(self, participate: Callable[..., None], threads: int) -> None:
+    def __init__(self, participate: Callable[..., None]) -> None:
         self.process = os.getpid()
         self.busy = threading.Lock()
-        self._memory = pages(LINE)
-        self.board = address_of(self._memory)
-        self._participate, self._dismissed = participate, False
-        self._bells = [threading.Event() for _ in range(1, threads)]
-        self._threads = [
-            threading.Thread(target=self._serve, args=(n, bell), name=f"gq-cpu-{n}", daemon=True)
-            for n, bell in enumerate(self._bells, 1)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self.workers: list[threading.Thread] = []
+        self._participate, self._heap = participate, Heap(mmap.PAGESIZE)
+        self._board = board = Board._make(
+            native.library_address(name)
+            if name.startswith(("sched_", "pthread_"))
+            else address_of(self._heap.zeros([_STATE_BYTES], np.uint8))
+            for name in Board._fields
+        )
+        native.call_library("pthread_mutex_init", board.mutex, 0)
+        native.call_library("pthread_cond_init", board.condition, 0)
+        self.board = self._heap.records(board)
 
-    def _serve(self, number: int, bell: threading.Event) -> None:
-        while not self._dismissed and bell.wait():
-            self._participate(self.board, 0, number)
-            bell.clear()
+    def hire(self, threads: int) -> None:
+        for number in range(len(self.workers) + 1, threads):
+            worker = threading.Thread(None, self._serve, f"gq-cpu-{number}", [number], daemon=True)
+            worker.start()
+            self.workers.append(worker)
 
-    def wake(self) -> None:
-        for bell in self._bells:
-            if not bell.is_set():
-                bell.set()
+    def _serve(self, number: int) -> None:
+        self._participate(self.board, 0, False, number)
 
     def dismiss(self) -> None:
-        if self.process == os.getpid():
-            self._dismissed = True
-            self.wake()
-            # The collector may run this on a worker, which cannot wait for itself.
-            if threading.current_thread() not in self._threads:
-                for thread in self._threads:
-                    thread.join()
+        if self.process != os.getpid():
+            return
+        native.call_library("pthread_mutex_lock", self._board.mutex)
+        ctypes.c_int64.from_address(self._board.dismissed).value = 1
+        native.call_library("pthread_mutex_unlock", self._board.mutex)
+        native.call_library("pthread_cond_broadcast", self._board.condition)
+        # The collector may run this on a worker, which cannot wait for itself.
+        if threading.current_thread() not in self.workers:
+            for worker in self.workers:
+                worker.join()
 
 
 class Pool:
@@ -82,25 +91,24 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._crew: _Crew | None = None
-        participate = native.as_function(native.address("scheduler.participate", PORTABLE), 4)
-        self._participate = functools.partial(participate, native.library_address("sched_yield"))
+        self._participate = native.as_function(native.address("scheduler.participate", PORTABLE), 4)
+        self._crew = self._new_crew()
 
-    def run(self, schedule: int, own_board: int, is_parallel: bool) -> None:
+    def run(self, schedule: int, is_parallel: bool) -> None:
         """One native call. If the workers are busy with another caller, this thread works alone."""
-        crew = self._current_crew() if is_parallel else None
-        if crew is None or not crew.busy.acquire(blocking=False):
-            self._participate(own_board, schedule, 0)
+        if is_parallel and self._crew.process != os.getpid():
+            self._crew = self._new_crew()
+        crew = self._crew
+        if not is_parallel or not crew.busy.acquire(blocking=False):
+            self._participate(crew.board, schedule, False, 0)
             return
         try:
-            crew.wake()
-            self._participate(crew.board, schedule, 0)
+            crew.hire(self._threads)
+            self._participate(crew.board, schedule, True, 0)
         finally:
             crew.busy.release()
 
-    def _current_crew(self) -> _Crew:
-        crew = self._crew
-        if crew is None or crew.process != os.getpid():
-            self._crew = crew = _Crew(self._participate, self._threads)
-            weakref.finalize(self, crew.dismiss)
+    def _new_crew(self) -> _Crew:
+        crew = _Crew(self._participate)
+        weakref.finalize(self, crew.dismiss)
         return crew

@@ -4,13 +4,13 @@ Each thread owns an equal range of a task's items, so it meets the same data lay
 takes from the others' ranges when its own is done. A task waits for its items, never for threads:
 a worker that is asleep or has lost its core delays nobody, unless it holds an item.
 
-A board is two words: the schedule on offer, or 0, and the number of workers that are looking at it.
+Workers sleep and wake without leaving native code, so they never wait for the GIL.
 """
 
 from collections.abc import Callable
 
 from gq.backends.cpu.isa import Isa
-from gq.backends.cpu.jobs import Binding, Parts, Schedule, Task
+from gq.backends.cpu.jobs import Binding, Board, Parts, Schedule, Task
 from gq.backends.cpu.kernels.intrinsics import (
     call,
     fetch_add,
@@ -25,6 +25,7 @@ _SPINS_BEFORE_YIELDING = 512
 _SPINS_BEFORE_SLEEPING = 4096  # some hundreds of microseconds, enough to bridge two calls
 _SPINS_BEFORE_STEALING = 64  # looking at another thread's counter takes the line from it
 _schedule_at, _task_at, _parts_at, _binding_at = map(reader, (Schedule, Task, Parts, Binding))
+_board_at = reader(Board)
 
 
 @helper
@@ -68,30 +69,59 @@ def _work(address: int, me: int, sched_yield: int) -> None:
             spins = _wait(spins, sched_yield)
 
 
-def participate(isa: Isa) -> Callable[..., None]:
-    """Thread 0 offers `schedule` and sees it through. Others help until the board stays empty."""
+@helper
+def _offer(board: Board, schedule: int) -> None:
+    fetch_add(board.offer, schedule)
+    if peek(board.sleepers):
+        call(board.pthread_mutex_lock, board.mutex)
+        call(board.pthread_mutex_unlock, board.mutex)
+        call(board.pthread_cond_broadcast, board.condition)
 
-    def kernel(sched_yield: int, board: int, schedule: int, me: int) -> None:
-        visitors = board + 8
+
+@helper
+def _withdraw(board: Board, schedule: int) -> None:
+    """The schedule's memory may go once the last visitor has left."""
+    fetch_add(board.offer, -schedule)
+    spins = 0
+    while peek(board.visitors):
+        spins = _wait(spins, board.sched_yield)
+
+
+@helper
+def _await_offer(board: Board) -> None:
+    """A sleeper signs in before its last look, so it sees the offer or the caller sees it."""
+    spins = 0
+    while spins < _SPINS_BEFORE_SLEEPING:
+        if peek(board.offer):
+            return
+        spins = _wait(spins, board.sched_yield)
+    call(board.pthread_mutex_lock, board.mutex)
+    fetch_add(board.sleepers, 1)
+    if not (peek(board.offer) or peek(board.dismissed)):
+        call(board.pthread_cond_wait, board.condition, board.mutex)
+    fetch_add(board.sleepers, -1)
+    call(board.pthread_mutex_unlock, board.mutex)
+
+
+def participate(isa: Isa) -> Callable[..., None]:
+    """Thread 0 sees `schedule` through. The others help with what it offers until dismissed."""
+
+    def kernel(address: int, schedule: int, is_offered: int, me: int) -> None:
+        board = _board_at(address, 0)
         if me == 0:
-            poke(board, schedule)
-        spins = 0
-        while spins < _SPINS_BEFORE_SLEEPING:
-            if peek(board) == 0:
-                spins = _wait(spins, sched_yield)
-                continue
-            fetch_add(visitors, 1)
-            offered = peek(board)
+            if is_offered:
+                _offer(board, schedule)
+            _work(schedule, 0, board.sched_yield)
+            if is_offered:
+                _withdraw(board, schedule)
+            return
+        while not peek(board.dismissed):
+            _await_offer(board)
+            fetch_add(board.visitors, 1)
+            offered = peek(board.offer)
             if offered:
-                _work(offered, me, sched_yield)
-            fetch_add(visitors, -1)
-            spins = 0
-            if me == 0:
-                # The schedule's memory may go once it is withdrawn and the last visitor has left.
-                fetch_add(board, -schedule)
-                while peek(visitors):
-                    spins = _wait(spins, sched_yield)
-                return
+                _work(offered, me, board.sched_yield)
+            fetch_add(board.visitors, -1)
             pause(0)
 
     return kernel
