@@ -1,5 +1,6 @@
 """From a graph to a program: fix the sizes, fuse, choose layouts, and list the steps."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -37,7 +38,14 @@ from gq.runtime.program import (
     RowStep,
     Step,
 )
-from gq.runtime.storage import Order, apply_view, channels_last, choose_storage, order_of
+from gq.runtime.storage import (
+    Order,
+    apply_view,
+    channels_last,
+    choose_storage,
+    longest_joins,
+    order_of,
+)
 from gq.runtime.views import Buffer, View, dense_strides, merged_shape
 
 
@@ -73,7 +81,9 @@ def _fold_empty(node: Call) -> Expr | None:
 
 class _Lowering:
     def __init__(self, body: Expr, inputs: Mapping[Any, View]) -> None:
-        self.users = find_users(post_order(body))
+        order = post_order(body)
+        self.users, self.hosts = find_users(order), longest_joins(order)
+        self.joins: dict[Expr, tuple[View, int]] = {}  # each host's view, and its filled length
         self.views: dict[Expr, View] = dict(inputs)
         self.taken = {view.buffer for view in inputs.values()}
         self.copies: dict[tuple[View, Order], View] = {}
@@ -121,15 +131,25 @@ class _Lowering:
         self._emit_map(body.formula, inputs, self._tables(body), outputs)
 
     def _add_join(self, group: Group, node: Call, axis: int) -> None:
-        parts = [(part, compile_body(group.nodes[:-1], [part])) for part in node.args]
-        inputs = [self._inputs(body, part) for part, body in parts]
-        rank = node.type.rank
-        whole = self._store(node, order_of([view for views in inputs for view in views], rank))
-        begin = [0] * rank
-        for (part, body), views in zip(parts, inputs, strict=True):
-            target = whole.slice(begin, part.type.concrete_shape, [1] * rank)
-            self._emit_map(body.formula, views, self._tables(body), [target])
-            begin[axis] += target.shape[axis]
+        bodies = {part: compile_body(group.nodes[:-1], [part]) for part in node.args}
+        inputs = {part: self._inputs(body, part) for part, body in bodies.items()}
+        rank, host = node.type.rank, self.hosts[node]
+        natural = order_of([view for views in inputs.values() for view in views], rank)
+        whole, filled = self.joins.get(host) or (choose_storage(host, self.users, natural), 0)
+        ends = itertools.accumulate(part.type.concrete_shape[axis] for part in node.args)
+        parts = list(zip(node.args, ends, strict=True))
+        missing = [(part, end) for part, end in parts if end > filled]
+        read = (x for part, _ in missing for x in (*bodies[part].inputs, *bodies[part].tables))
+        if any(self._view(x).buffer is whole.buffer for x in read):  # no step may write its input
+            whole, missing = choose_storage(node, self.users, natural), parts
+        elif missing:
+            self.joins[host] = whole, missing[-1][1]
+        self.views[node] = whole.slice([0] * rank, node.type.concrete_shape, [1] * rank)
+        for part, end in missing:
+            shape = part.type.concrete_shape
+            begin = [end - size if n == axis else 0 for n, size in enumerate(shape)]
+            target = whole.slice(begin, shape, [1] * rank)
+            self._emit_map(bodies[part].formula, inputs[part], self._tables(bodies[part]), [target])
 
     def _add_rows(self, group: Group, axes: tuple[int, ...]) -> None:
         assert group.leader is not None

@@ -35,6 +35,27 @@ def order_of(operands: Sequence[View], rank: int) -> Order:
     return tuple(sorted(range(rank), key=lambda axis: -abs(largest.strides[axis] or 1 << 62)))
 
 
+def longest_joins(order: Sequence[Expr]) -> dict[Expr, Expr]:
+    """For each concatenation, the longest that begins with the same parts and so can hold it.
+
+    A DenseNet then copies each feature once, instead of once for every later layer.
+    """
+    prefixes: dict[tuple[object, Expr], int] = {}  # a trie, keyed by a prefix and the next part
+    ends: dict[Expr, int] = {}
+    for node in order:
+        if isinstance(node, Call) and isinstance(node.op, ops.Concatenate):
+            first, *rest = node.args
+            is_nested = isinstance(first, Call) and first.op == node.op
+            end = ends[first] if is_nested else prefixes.setdefault((node.op, first), len(prefixes))
+            for part in rest:
+                end = prefixes.setdefault((end, part), len(prefixes))
+            ends[node] = end
+    longest: dict[object, Expr] = {end: node for node, end in ends.items()}
+    for (shorter, _), end in reversed(prefixes.items()):
+        longest[shorter] = longest[end]
+    return {node: longest[end] for node, end in ends.items()}
+
+
 def choose_storage(
     node: Expr,
     users: Mapping[Expr, list[Expr]],

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from gq import ops
-from gq.ir import Constant, Tuple
+from gq.ir import Constant, IRModule, Tuple
+from gq.runtime.lowering import lower
 from tests.support import assert_matches_reference, random_array, var
 
 
@@ -73,6 +74,18 @@ def random_graph(rng, length):
     return Tuple([values[-1], values[-2], pick(values)])
 
 
+def random_joins(rng):
+    lists, joins = [[var("x", (2, 3, 2), "int32")]], []
+    for _ in range(7):
+        start = lists[rng.integers(len(lists))]
+        part = [*start, *joins][rng.integers(len(start) + len(joins))]
+        forms = part, -part, ops.reduce("sum", part, [1], keepdims=True)
+        parts = [*start, forms[rng.integers(3)]]
+        joins.append(ops.concatenate(parts, 1))
+        lists += [parts, joins[-1:]]
+    return Tuple([joins[n] for n in rng.permutation(7)[:4]])
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_graph(device, seed):
     assert_matches_reference(random_graph(np.random.default_rng(seed), 14), device)
@@ -87,3 +100,16 @@ def test_many_random_graphs_lower_correctly():
 @pytest.mark.parametrize("seed", range(4, 60))
 def test_more_random_graphs(device, seed):
     assert_matches_reference(random_graph(np.random.default_rng(seed), 20), device)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_concatenations_that_share_their_first_parts(device, seed):
+    assert_matches_reference(random_joins(np.random.default_rng(seed)), device)
+
+
+def test_no_concatenation_writes_what_it_reads():
+    for seed in range(200):
+        graph = random_joins(np.random.default_rng(seed))
+        assert_matches_reference(graph, "interpreter")
+        for step in lower(IRModule.from_expr(graph).main).steps:
+            assert {view.buffer for view in step.reads}.isdisjoint(v.buffer for v in step.outputs)

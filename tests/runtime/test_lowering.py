@@ -102,3 +102,16 @@ def test_only_the_token_that_is_read_is_computed(rng):
     first = ops.slice_axis(ops.Softmax(axis=2)(hidden), 1, 0, 1)
     assert sum(step.macs for step in steps_of(first, tokens=50)) == 2 * 8 * 8
     assert_matches_reference(first, "interpreter", x=random_array(rng, (2, 50, 8), "int8"))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_growing_concatenations_copy_each_part_once(rng, nested):
+    joined = x = ops.StopFusion()(-var("x", (2, 4, 3, 3), "int8"))
+    parts = [x]
+    for _ in range(8):
+        weights = random_array(rng, (4, joined.shape[1], 1, 1), "int8")
+        parts.append(narrow(ops.Conv()(ops.Relu()(joined), weights)))
+        joined = ops.concatenate([joined, parts[-1]] if nested else parts, 1)
+    copies = [step for step in steps_of(joined) if len(step.formula.instructions) == 1]
+    assert len(copies) == len(parts)
+    assert_matches_reference(joined, "interpreter")
