@@ -20,8 +20,13 @@ class Softmax(Approximable):
         return x
 
     def expand(self, x: Expr) -> Expr:
+        powers, peaks = self.factors(x)
+        return powers * peaks
+
+    def factors(self, x: Expr) -> tuple[Expr, Expr]:
+        """Powers whose largest in each row is 1, and each row's largest result."""
         powers = Exp(self.fast)(x - Reduce("max", (self.axis,))(x))
-        return powers * (1 / Reduce("sum", (self.axis,))(powers))
+        return powers, 1 / Reduce("sum", (self.axis,))(powers)
 
 
 @dataclass(frozen=True)

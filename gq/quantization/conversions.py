@@ -20,7 +20,7 @@ from gq.quantization.points import display_name
 _PARTS = ["quantize_inputs", "quantized_main", "dequantize_outputs"]
 _CONVERSIONS = (
     ops.Quantize, ops.Dequantize, ops.Add, ops.Multiply, ops.Clip, ops.Relu, ops.Cast,
-    ops.StopFusion,
+    ops.MulAdd, ops.StopFusion,
 )  # fmt: skip
 
 

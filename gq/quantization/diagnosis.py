@@ -49,7 +49,7 @@ def layer_errors(
     users = find_users(post_order(coarse.body))
     twins = {node.name: node for node in calls(coarse.body) if isinstance(node.op, ops.MatrixOp)}
     probes = {
-        layer: _Probe(twin, users[twin], LayerRecord.from_json(saved[layer.name]))
+        layer: _Probe(twin, users, LayerRecord.from_json(saved[layer.name]))
         for layer in calls(exact.body)
         if is_layer(layer) and layer.name in saved and (twin := twins.get(layer.name))
         if twin.type.is_integer and twin.shape == layer.shape
@@ -71,9 +71,9 @@ def layer_errors(
 class _Probe:
     """Follows one integer layer."""
 
-    def __init__(self, twin: Call, readers: list[Expr], record: LayerRecord) -> None:
+    def __init__(self, twin: Call, users: Mapping[Expr, list[Expr]], record: LayerRecord) -> None:
         self.twin, self.record = twin, record
-        self.peaks = readers[0].args[1] if record.grids[0].is_per_row else None
+        self.peaks = _factor_after(twin, users) if record.grids[0].is_per_row else None
         self.total, self.own = Tally(), Tally()
         self.low, self.high = np.inf, -np.inf
         self.clipped = self.count = 0
@@ -104,6 +104,12 @@ class _Probe:
     def _real(self, sums: np.ndarray, peaks: np.ndarray | int) -> np.ndarray:
         readout = self.record.readout
         return (sums - readout.origin) * peaks * readout.scale + readout.offset
+
+
+def _factor_after(sums: Expr, users: Mapping[Expr, list[Expr]]) -> Expr:
+    """What `sums` are multiplied by first, with or without a cast between."""
+    reader = users[sums][0]
+    return reader.args[1] if len(reader.args) > 1 else _factor_after(reader, users)
 
 
 def _value(node: Expr) -> np.ndarray:

@@ -54,6 +54,10 @@ def encode(x: Expr, grid: Grid, row_axis: int, has_other_readers: bool = True) -
     if grid.row_origin is None:
         return Encoded(Encode(factor, zero_point, grid.dtype, grid.low, grid.high)(x), grid)
     steps = _affine(x, factor, zero_point)
+    quantize = ops.Quantize(grid.dtype, grid.low, grid.high, reciprocal=True)
+    origin = constant(grid.row_origin, "int32")
+    if not has_other_readers and (factors := _softmax_factors(steps, row_axis)):
+        return Encoded(quantize(factors[0], np.float32(_row_steps(grid)), origin), grid, factors[1])
     if isinstance(x, Call) and isinstance(x.op, ops.LayerNorm) and not has_other_readers:
         operand, gamma, beta = x.args
         steps = x.op(
@@ -63,9 +67,18 @@ def encode(x: Expr, grid: Grid, row_axis: int, has_other_readers: bool = True) -
     if grid.row_origin != grid.low:
         peaks = ops.Maximum()(peaks, -ops.Reduce("min", (row_axis,))(steps))
     peaks = ops.Maximum()(peaks, _SMALLEST_PEAK)
-    quantize = ops.Quantize(grid.dtype, grid.low, grid.high, reciprocal=True)
-    integers = quantize(steps, _row_steps(grid) / peaks, constant(grid.row_origin, "int32"))
-    return Encoded(integers, grid, peaks)
+    return Encoded(quantize(steps, _row_steps(grid) / peaks, origin), grid, peaks)
+
+
+def _softmax_factors(x: Expr, axis: int) -> tuple[Expr, Expr] | None:
+    """A softmax knows its rows' peaks, which spares a walk along them."""
+    match x:
+        case Call(ops.Softmax() as op, (scores,)) if op.axis == axis:
+            return op.factors(scores)
+        case Call(ops.Maximum(), (Constant(floor), rows)) if not floor.any():  # turns NaN into 0
+            factors = _softmax_factors(rows, axis) if rows.shape == x.shape else None
+            return factors and (factors[0], ops.Maximum()(0, factors[1]))
+    return None
 
 
 def weighted_layer(

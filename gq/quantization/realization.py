@@ -11,6 +11,7 @@ from gq.ops import Point
 from gq.passes.folding import fold_call
 from gq.quantization.arithmetic import lower
 from gq.quantization.config import QConfig, resolve_config, suggestion
+from gq.quantization.contraction import contract
 from gq.quantization.conversions import split_conversions
 from gq.quantization.fusion import fuse
 from gq.quantization.hoisting import absorb_constants, hoist_encoding
@@ -51,9 +52,8 @@ def realize_body(
     if not config.integer_sections:
         body = round_before_splits(body)
         rules.append(absorb_constants)
-    return rewrite(
-        rewrite(body, *rules), partial(lower, config=config), fold_call
-    ), realizer.records
+    body = rewrite(rewrite(body, *rules), partial(lower, config=config), fold_call)
+    return body if config.integer_sections else contract(body), realizer.records
 
 
 class _Realizer:

@@ -55,6 +55,8 @@ def _on_floats(node: Call, args: list[Expr]) -> Expr | None:
             return _requantize(op, args)
         case ops.MatrixOp():
             return dataclasses.replace(op, out_dtype="")(*floats)
+        case ops.Cast("float32"):
+            return floats[0].astype("float32")
         case ops.Cast(dtype) if dtype != "bool" and np.can_cast(node.args[0].dtype, dtype):
             return floats[0].astype(_holder(dtype))
         case ops.LeftShift():

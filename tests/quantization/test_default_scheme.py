@@ -221,3 +221,18 @@ def test_a_deep_graph_needs_no_recursion(rng):
     model = gq.quantize(x, dataset=rng.random((1, 4)), config=gq.qconfig(mend=False))
     assert len(layers(model)) == 350
     assert float_layers(model) == []
+
+
+@pytest.mark.parametrize("nan_as_zero", [False, True])
+def test_a_softmax_is_rounded_in_two_walks(rng, nan_as_zero):
+    x, mask = gq.var("x", shape=("n", 12, 16)), np.zeros((12, 12), np.float32)
+    mask[:, 9:] = mask[: int(nan_as_zero)] = -np.inf  # the first row may see nothing
+    weights = ops.Softmax(axis=2)(ops.BatchMatmul()(x, x * 0.2) + mask)
+    weights = ops.Maximum()(0, weights) if nan_as_zero else weights
+    graph = ops.BatchMatmul()(weights, ops.transpose(x + 1, (0, 2, 1)))
+    samples = rng.standard_normal((64, 12, 16), np.float32)
+    model = gq.quantize(graph, dataset=samples)
+    assert sum(isinstance(call.op, ops.Reduce) for call in calls(model.main.body)) == 2
+    assert gq.inspect(model).int8_mac_fraction == 1
+    expected, actual = (gq.build(m, device="cpu")(samples[:4]) for m in (graph, model))
+    np.testing.assert_allclose(actual, expected, atol=0.12)

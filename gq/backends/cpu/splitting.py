@@ -11,7 +11,8 @@ from gq.backends.cpu.heap import round_up
 from gq.runtime.program import ConvStep, MatmulStep, Program, RowStep, Step, WindowStep
 from gq.runtime.views import Buffer, View
 
-_CACHED_BYTES = 512 << 10
+_CACHED_WEIGHTS = 512 << 10
+_LARGEST_TENSOR = 2 << 20  # bytes; smaller parts leave the late layers too few pixels
 _LEAST_BALANCE = 0.85  # the share of the threads' time that has a part to work on
 _LEAST_REUSE = 48  # multiplies for each byte of weights, which every part reads anew
 _LEAST_MACS = 1 << 20
@@ -27,7 +28,7 @@ def split(program: Program, threads: int) -> tuple[int, Program]:
     batch = program.inputs[0].shape[0] if program.inputs and program.inputs[0].shape else 1
     layers = [step for step in program.steps if isinstance(step, ConvStep)]
     weight_bytes = sum(step.weights.data.nbytes for step in layers)
-    least_macs = max(_LEAST_MACS, _LEAST_REUSE * weight_bytes * (weight_bytes > _CACHED_BYTES))
+    least_macs = max(_LEAST_MACS, _LEAST_REUSE * weight_bytes * (weight_bytes > _CACHED_WEIGHTS))
     most = min(batch, sum(step.macs for step in program.steps) // least_macs, _MOST_PARTS)
     counts = [
         count
@@ -37,7 +38,7 @@ def split(program: Program, threads: int) -> tuple[int, Program]:
     if not counts:
         return 1, program
     largest = max(view.buffer.nbytes for step in program.steps for view in step.outputs)
-    count = next((n for n in counts if largest <= n * _CACHED_BYTES), counts[-1])
+    count = next((n for n in counts if largest <= n * _LARGEST_TENSOR), counts[-1])
     try:
         return count, _Cutter(count).program(program) if count > 1 else program
     except _InseparableError:

@@ -161,6 +161,12 @@ class Printer:
             return "fminf"
         return None
 
+    def _is_from_integers(self, index: int) -> bool:
+        match self.instructions[index]:
+            case Apply(op=ops.Cast(), args=(x,)):
+                return self.instructions[x].dtype[0] != "f"
+        return False
+
     def _learn(self, index: int) -> None:
         never_nan = never_minus_zero = False
         match self.instructions[index]:
@@ -169,8 +175,8 @@ class Printer:
                 never_minus_zero = bool(number.value != 0 or not np.signbit(number.value))
             case Load(index=operand):
                 never_nan = never_minus_zero = operand in self._ordinary_inputs
-            case Apply(op=ops.Cast(), args=(x,)):
-                never_nan = never_minus_zero = self.instructions[x].dtype[0] != "f"
+            case Apply(op=ops.Cast()):
+                never_nan = never_minus_zero = self._is_from_integers(index)
             case Apply(op=ops.Abs(), args=(x,)):
                 never_nan, never_minus_zero = x in self._never_nan, True
             case Apply(op=ops.Maximum() | ops.Minimum(), args=(a, b)):
@@ -178,6 +184,8 @@ class Printer:
                 never_minus_zero = self.never_minus_zero(a) and self.never_minus_zero(b)
             case Apply(op=ops.Add(), args=(a, b)):
                 never_minus_zero = self.never_minus_zero(a) or self.never_minus_zero(b)
+            case Apply(op=ops.MulAdd(), args=(a, _, c)) if self._is_from_integers(a):
+                never_minus_zero = self.never_minus_zero(c)  # such a sum cannot underflow
             case Apply(op=ops.Subtract(), args=(a, b)):
                 first = self.instructions[a]
                 finite = isinstance(first, Number) and bool(np.isfinite(first.value))

@@ -23,7 +23,14 @@ _ONE = np.ones(())
 
 def as_float_layers(root: Expr) -> Expr:
     """`root` without integer matrix layers."""
-    return rewrite(rewrite(root, _requantize, _dequantize), _integer_layer)
+    return rewrite(rewrite(rewrite(root, _unfused), _requantize, _dequantize), _integer_layer)
+
+
+def _unfused(node: Call) -> Expr | None:
+    match node:
+        case Call(ops.MulAdd(), (Call(ops.Cast(), (q,)), Constant() as scale, addend)):
+            return ops.Dequantize()(q, scale, np.int32(0)) + addend if q.type.is_integer else None
+    return None
 
 
 def _requantize(node: Call) -> Expr | None:
