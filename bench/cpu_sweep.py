@@ -128,7 +128,7 @@ def compare(text: str, threads: int, scratch: Path) -> dict[str, float]:
     biases = np.subtract(*rows)
     assert np.median(np.abs(biases - np.median(biases, axis=0))) < 16, "the layers differ"
     rivals = {"gq": functools.partial(engine.run, inputs), "ort": functools.partial(peer, theirs)}
-    return median_seconds(rivals, rounds=2, turn_seconds=0.03)
+    return median_seconds(rivals, rounds=7, turn_seconds=0.02)
 
 
 def main() -> None:

@@ -4,7 +4,16 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-_SETTLE_SECONDS = 0.05  # for the last rival's threads to stop spinning
+_SETTLE_SECONDS = 0.02
+
+
+def _await_idle() -> None:
+    """Some rivals' threads spin on after their turn, and would take a core from the next."""
+    busy = _SETTLE_SECONDS
+    while busy > _SETTLE_SECONDS / 10:
+        start = time.process_time()
+        time.sleep(_SETTLE_SECONDS)
+        busy = time.process_time() - start
 
 
 def median_seconds(
@@ -14,7 +23,7 @@ def median_seconds(
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, call in rivals.items():
-            time.sleep(_SETTLE_SECONDS)
+            _await_idle()
             call()
             now = time.perf_counter()
             deadline = now + turn_seconds

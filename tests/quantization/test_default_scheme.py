@@ -232,7 +232,8 @@ def test_a_softmax_is_rounded_in_two_walks(rng, nan_as_zero):
     graph = ops.BatchMatmul()(weights, ops.transpose(x + 1, (0, 2, 1)))
     samples = rng.standard_normal((64, 12, 16), np.float32)
     model = gq.quantize(graph, dataset=samples)
-    assert sum(isinstance(call.op, ops.Reduce) for call in calls(model.main.body)) == 2
+    folds = [call for call in calls(model.main.body) if isinstance(call.op, ops.Reduce)]
+    assert [fold.op.reducer for fold in folds if fold.args[0].shape[-1] == 12] == ["max", "sum"]
     assert gq.inspect(model).int8_mac_fraction == 1
     expected, actual = (gq.build(m, device="cpu")(samples[:4]) for m in (graph, model))
     np.testing.assert_allclose(actual, expected, atol=0.12)

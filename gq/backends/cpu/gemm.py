@@ -54,6 +54,9 @@ def plan_conv(site: Site, step: ConvStep) -> Planned:
     source = _flattened(images.source_of(site, step), joins_images)
     wanted = site.items_for(_cycles(site, step, product))
     pixels = _block_pixels(source, product, packed.nbytes, wanted)
+    least_blocks = min(wanted, site.threads) // ceil_div(step.shape[-1], STRIP)
+    if least_blocks > 1:  # too few columns to share out
+        pixels = min(pixels, ceil_div(images.output_pixels(source), least_blocks))
     is_cut_across = pixels < source.output_width
     grain = 1, site.isa.tile_rows if is_cut_across else 1
     source = images.with_blocks(source, pixels, joins_images, grain)
