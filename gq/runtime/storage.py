@@ -1,5 +1,6 @@
 """Choosing the order in which a tensor's axes are stored, so that its readers need no copy."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,11 +29,18 @@ def apply_view(node: Call, view: View) -> View | None:
 
 
 def order_of(operands: Sequence[View], rank: int) -> Order:
-    """The order of the largest operand; axes that it only broadcasts along come first."""
+    """The order of the largest operand, with its axes of size 1 first.
+
+    An axis that it broadcasts along follows the one before, so that upsampling can merge the two.
+    """
     largest = max(operands, key=lambda view: view.distinct_size, default=None)
-    if largest is None or largest.distinct_size < largest.size:
+    if largest is None:
         return tuple(range(rank))
-    return tuple(sorted(range(rank), key=lambda axis: -abs(largest.strides[axis] or 1 << 62)))
+    keys, before = [], -math.inf
+    for size, stride in zip(largest.shape, largest.strides, strict=True):
+        before = -abs(stride) or before
+        keys.append(-math.inf if size == 1 else before)
+    return tuple(sorted(range(rank), key=keys.__getitem__))
 
 
 def longest_joins(order: Sequence[Expr]) -> dict[Expr, Expr]:

@@ -149,3 +149,13 @@ def test_mul_add_rounds_once_without_the_instruction(rng, monkeypatch):
     inputs = dict(zip("abc", operands, strict=True))
     graph = ops.MulAdd()(*(var(name, x.shape) for name, x in inputs.items()))
     assert_matches_reference(graph, "cpu", **inputs)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_transposing_ragged_squares(isa, dtype):
+    x, y = var("x", (2, 19, 3, 37), dtype), var("y", (2, 37, 3, 19), dtype)
+    graph = ops.transpose(x, (0, 3, 2, 1)) - y
+    assert (
+        kernels(graph, x=np.zeros(x.shape, dtype), y=np.zeros(y.shape, dtype)) == "map_transposing"
+    )
+    assert_matches_reference(graph, "cpu")

@@ -18,6 +18,7 @@ from gq.runtime.program import MapStep, RowStep, Step
 from gq.runtime.views import View
 
 _MOST_PLANES = 4
+_LEAST_TRANSPOSED_ROWS = 3
 
 
 def _access(view: View) -> Access:
@@ -98,6 +99,8 @@ def _strided_count(views: Sequence[View]) -> int:
 def plan_map(site: Site, step: MapStep) -> Planned:
     views = operand_views(step)
     rows, columns = views[0].shape[-2:]
+    if columns > _MOST_PLANES and (turned := _with_adjacent_rows(views, len(step.inputs))):
+        return _plan_transposing(site, step, turned)
     if columns > _MOST_PLANES or rows < site.isa.lanes:
         kernel = site.kernel("maps.elementwise", _spec(step, views))
         return _in_blocks(site, step, views, "map", kernel)
@@ -108,6 +111,28 @@ def plan_map(site: Site, step: MapStep) -> Planned:
         kernel = site.kernel("maps.interleaving", spec._replace(outputs=outputs), columns)
         return _in_blocks(site, step, views, "map_interleaving", kernel, whole_axis=-2)
     return _in_blocks(site, step, views, "map", site.kernel("maps.elementwise", spec), -2)
+
+
+def _with_adjacent_rows(views: Sequence[View], inputs: int) -> list[View] | None:
+    """The operands with rows along an axis in which some strided input is contiguous."""
+    *others, last = range(len(views[0].shape))
+    for view in views[:inputs]:
+        if view.strides[-1] not in (0, 1) and 1 in view.strides:
+            axis = view.strides.index(1)
+            if view.shape[axis] >= _LEAST_TRANSPOSED_ROWS:
+                order = [*(n for n in others if n != axis), axis, last]
+                return [view.transpose(order) for view in views]
+    return None
+
+
+def _plan_transposing(site: Site, step: MapStep, views: Sequence[View]) -> Planned:
+    spec = _spec(step, views)
+    inputs = tuple(
+        Access.TRANSPOSED if access is Access.STRIDED and view.strides[-2] == 1 else access
+        for view, access in zip(views, spec.inputs, strict=False)
+    )
+    kernel = site.kernel("maps.transposing", spec._replace(inputs=inputs))
+    return _in_blocks(site, step, views, "map_transposing", kernel)
 
 
 def plan_rows(site: Site, step: RowStep) -> Planned:

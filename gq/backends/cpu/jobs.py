@@ -25,6 +25,7 @@ class Access(Enum):
     PER_COLUMN = "the same dense values in every row"
     DENSE = "adjacent columns"
     STRIDED = "any strides"
+    TRANSPOSED = "adjacent rows"
     INTERLEAVED = "adjacent rows, of which there are few; then the next column"
 
 

@@ -213,6 +213,18 @@ class Code:
         order = (row * lanes + lane for lane in range(lanes) for row in range(len(rows)))
         return self.shuffle(whole, whole, order)
 
+    def transpose(self, kind: Type, start: Int, stride: Int, count: Int, to: Int) -> None:
+        """Store the columns of a square of vectors, of which the first `count` are real."""
+        side, half = kind.count, kind.count // 2
+        rows = [self.load(kind, start, self.min(count - 1, n) * stride) for n in range(side)]
+        low = [source + lane for lane in range(half) for source in (0, side)]
+        orders = low, [lane + half for lane in low]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [self.shuffle(a, b, order) for a, b in pairs for order in orders]
+        for n, row in enumerate(rows):
+            self.store(row, to, n * size_of(kind))
+
     def view(self, value: Value, kind: Type) -> Value:
         """The same bits as a vector of `kind`."""
         return self.ir.bitcast(value, vector(kind, size_of(value.type) // size_of(kind)))

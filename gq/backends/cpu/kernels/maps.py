@@ -1,6 +1,7 @@
 """Kernels that apply a formula to each element of a block: alone, or to the sums of a layer."""
 
 from collections.abc import Callable
+from typing import Any
 
 from gq.backends.cpu.isa import Isa
 from gq.backends.cpu.jobs import Access, Elementwise
@@ -53,6 +54,39 @@ def elementwise(isa: Isa, spec: Elementwise) -> Callable[..., None]:
                     evaluation.store(output)
 
             over_columns(code, left, columns, max(widths), visit)
+
+    return vector_kernel(isa, body)
+
+
+def transposing(isa: Isa, spec: Elementwise) -> Callable[..., None]:
+    """In squares, so that inputs with adjacent rows are read as whole vectors too."""
+    side = isa.lanes
+
+    def body(
+        code: Code, table: Int, outer: Int, top: Int, rows: Int, left: Int, columns: Int
+    ) -> None:
+        operands, end = Operands(code, spec, table, outer), left + columns
+
+        def turned(load: Any, row: Int, column: Int) -> Callable[[Int], Value]:
+            operand, kind = operands.inputs[load.index], vector(element(load.dtype), side)
+            start = operand.address + row * operand.row_stride + column * operand.column_stride
+            square = code.temporary(kind, side)
+            code.transpose(kind, start, operand.column_stride, end - column, square)
+            return lambda n: primitives.from_memory(
+                code, code.load(kind, square, n * size_of(kind)), load.dtype
+            )
+
+        with code.loop(top, top + rows, side) as row, code.loop(left, end, side) as column:
+            squares = {
+                position: turned(spec.formula.instructions[position], row, column)
+                for position in operands.loads(Access.TRANSPOSED)
+            }
+            with code.loop(0, code.min(top + rows - row, side)) as n:
+                known = {position: line(n) for position, line in squares.items()}
+                count = code.min(end - column, side)
+                evaluation = Evaluation(operands, row + n, column, side, count, known)
+                for output in range(len(spec.outputs)):
+                    evaluation.store(output)
 
     return vector_kernel(isa, body)
 

@@ -204,11 +204,14 @@ def pack(
     dtype = "float32" if product.depth == 1 else "int8"
     kind, depth, lanes = element(dtype), product.depth, isa.lanes
 
-    def from_columns(code: Code, start: Int, stride: Int, count: Int, left: Int) -> Value:
-        last = code.splat(code.ir.trunc((count - 1).value, I32), lanes)
-        positions = code.overloaded("smin", code.iota(lanes), last)
-        word = element(f"int{8 * depth * size_of(kind)}")
-        values = code.view(code.gather(word, start, positions, stride), kind)
+    def from_columns(
+        code: Code, start: Int, stride: Int, count: Int, index: Int, left: Int
+    ) -> Value:
+        words = vector(element(f"int{8 * depth * size_of(kind)}"), lanes)
+        square, line = code.temporary(words, lanes), index // depth % lanes
+        with code.when(line < 1):
+            code.transpose(words, start, stride, count, square)
+        values = code.view(code.load(words, square, line * size_of(words)), kind)
         places = vector(I8, depth * lanes)(list(range(depth)) * lanes)
         limit = code.splat(code.ir.trunc(code.min(left, depth).value, I8), depth * lanes)
         return code.ir.select(code.ir.icmp_signed("<", places, limit), values, values.type(None))
@@ -229,9 +232,8 @@ def pack(
                 start = matrix + part * lanes * b.column_stride + index * b.depth_stride
                 left = b.depth - index
                 if by_column:
-                    values = from_columns(
-                        code, start, b.column_stride, columns - part * lanes, left
-                    )
+                    count = columns - part * lanes
+                    values = from_columns(code, start, b.column_stride, count, index, left)
                 else:
                     values = from_rows(code, start, b.depth_stride, left)
                 words = code.view(convert_elements(code, values, dtype, product.weights), I32)
