@@ -166,7 +166,7 @@ class ConvTranspose(Composite):
         phased = self._phased_weights(weight)
         border = tuple(size - 1 for size in phased.shape[2:])
         conv = Conv((1,) * rank, border * 2, (1,) * rank, self.groups, out_dtype=self.out_dtype)
-        result = _interleave(conv(x, phased), self.strides)
+        result = _interleave(conv(x, phased), self.groups, self.strides)
         for axis, (stride, gap) in enumerate(zip(self.strides, self.dilation, strict=True)):
             full = (x.shape[axis + 2] - 1) * stride + (weight.shape[axis + 2] - 1) * gap + 1
             end = full + self.output_padding[axis] - self.padding[rank + axis]
@@ -175,7 +175,7 @@ class ConvTranspose(Composite):
         return relayout(result, *data[::-1])
 
     def _phased_weights(self, weight: Expr) -> Expr:
-        """OIHW weights whose output channels run over (channel, phases...)."""
+        """OIHW weights whose output channels run over (group, phases..., channel)."""
         inputs, outputs = weight.shape[:2]
         weight = reshape(weight, (self.groups, inputs // self.groups, *weight.shape[1:]))
         for index, (stride, gap) in enumerate(zip(self.strides, self.dilation, strict=True)):
@@ -187,7 +187,7 @@ class ConvTranspose(Composite):
             phases = reshape(_pad_end(spread, axis, -reach % stride), (*head, -1, stride, *tail))
             weight = slice_axis(phases, axis, None, None, -1)
         rank = weight.type.rank
-        weight = transpose(weight, (0, 2, *range(4, rank, 2), 1, *range(3, rank, 2)))
+        weight = transpose(weight, (0, *range(4, rank, 2), 2, 1, *range(3, rank, 2)))
         channels = self.groups * outputs * math.prod(self.strides)
         return reshape(weight, (channels, *weight.shape[2 + len(self.strides) :]))
 
@@ -216,11 +216,11 @@ def _pad_end(x: Expr, axis: int, width: Dim) -> Expr:
     return pad(x, (0,) * rank, [width if i == axis else 0 for i in range(rank)])
 
 
-def _interleave(x: Expr, strides: tuple[int, ...]) -> Expr:
+def _interleave(x: Expr, groups: int, strides: tuple[int, ...]) -> Expr:
     """Move the phases from the channel axis to their places in space."""
     batch, channels, *spatial = x.shape
     rank, channels = len(strides), channels // math.prod(strides)
-    split = reshape(x, (batch, channels, *strides, *spatial))
-    paired = [axis for index in range(rank) for axis in (2 + rank + index, 2 + index)]
+    split = reshape(x, (batch, groups, *strides, channels // groups, *spatial))
+    paired = [axis for index in range(rank) for axis in (3 + rank + index, 2 + index)]
     sizes = [size * stride for size, stride in zip(spatial, strides, strict=True)]
-    return reshape(transpose(split, (0, 1, *paired)), (batch, channels, *sizes))
+    return reshape(transpose(split, (0, 1, 2 + rank, *paired)), (batch, channels, *sizes))

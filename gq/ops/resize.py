@@ -9,7 +9,7 @@ import numpy as np
 from gq.ir import Constant, Dim, Expr, Kind, Op, TensorType, dims, require
 from gq.ops.base import evaluate_expansion
 from gq.ops.copies import pad_from_itself, repeat_along
-from gq.ops.movement import Gather, along_axis, broadcast_to, reshape, window
+from gq.ops.movement import Gather, along_axis, broadcast_to, reshape, transpose, window
 
 _NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -84,7 +84,7 @@ class Resize(Op):
         steps = set(np.diff(positions).tolist()) or {1}
         if len(steps) == 1 and 0 not in steps:
             return window(x, self.axis, int(positions[0]), self.size, *steps)
-        return Gather(self.axis)(x, positions)
+        return self._taken(x, positions)
 
     def _nearest_positions(self, length: int) -> np.ndarray:
         # In float32, a coordinate near a tie falls on the side that other runtimes choose.
@@ -153,11 +153,18 @@ class Resize(Op):
     def _gathered(self, x: Expr, first: np.ndarray, weights: np.ndarray) -> Expr:
         last = dims.resolve(x.shape[self.axis], {}) - 1
         head, *tail = (
-            Gather(self.axis)(x, (first + tap).clip(0, last))
+            self._taken(x, (first + tap).clip(0, last))
             * along_axis(Constant(row.astype(x.dtype)), self.axis, x.type.rank)
             for tap, row in enumerate(weights)
         )
         return sum(tail, head)
+
+    def _taken(self, x: Expr, positions: np.ndarray) -> Expr:
+        """Images are stored channels-last, and a gather in that order reads whole pixels."""
+        if x.type.rank != 4 or self.axis < 2:
+            return Gather(self.axis)(x, positions)
+        pixels = Gather(self.axis - 1)(transpose(x, (0, 2, 3, 1)), positions)
+        return transpose(pixels, (0, 3, 1, 2))
 
     def _with(self, shape: tuple[Dim, ...], *sizes: Dim) -> tuple[Dim, ...]:
         return (*shape[: self.axis], *sizes, *shape[self.axis + 1 :])

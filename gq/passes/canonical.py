@@ -61,7 +61,8 @@ def _with_bias_inside(layer: Call, bias: Expr) -> Expr | None:
         node = node.args[0]
     if values is None or not isinstance(node.op, ops.Conv):  # a border needs the bias too
         return None
-    phased = Constant(np.repeat(values, node.shape[1] // len(values)))
+    by_group = values.reshape(node.op.groups, 1, -1)
+    phased = Constant(np.repeat(by_group, node.shape[1] // len(values), 1).ravel())
     node = ops.Add()(node.named(layer.name), ops.along_axis(phased, 1, node.type.rank))
     for view in reversed(views):
         node = view.with_args([node.named(layer.name)], layer.name)

@@ -45,6 +45,7 @@ from gq.runtime.storage import (
     choose_storage,
     longest_joins,
     order_of,
+    suits_readers,
 )
 from gq.runtime.views import Buffer, View, dense_strides, merged_shape
 
@@ -107,9 +108,7 @@ class _Lowering:
                 self._add_join(group, leader, axis)
             case _:
                 source = self._view(leader.args[0])
-                view = apply_view(leader, source) or apply_view(leader, self._dense(source))
-                assert view is not None
-                self.views[leader] = view
+                self.views[leader] = apply_view(leader, source) or self._reshaped(leader, source)
 
     def deliver(self, nodes: Sequence[Expr]) -> tuple[View, ...]:
         """A whole, row-major buffer of its own for each of the model's outputs."""
@@ -122,6 +121,18 @@ class _Lowering:
             self.taken.add(view.buffer)
             outputs.append(view)
         return tuple(outputs)
+
+    def _reshaped(self, node: Call, source: View) -> View:
+        """A copy, which stays channels-last if `source` is, as in upsampling."""
+        shape = node.type.concrete_shape
+        image = View.allocate(node.dtype, shape, channels_last(len(shape)))
+        target = image.reshape(source.shape)
+        if target and source.buffer.data is None and len(shape) == 4:
+            is_natural = (1, 1) in zip(source.strides, target.strides, strict=True)
+            if is_natural and suits_readers(node, image, self.users):
+                self._copy_into(target, source)
+                return image
+        return _surely(self._dense(source).reshape(shape))
 
     def _add_map(self, group: Group) -> None:
         body = compile_body(group.nodes, group.outputs)

@@ -77,11 +77,11 @@ def choose_storage(
         if isinstance(user, Call) and isinstance(user.op, ops.Transpose):
             orders.append(user.op.axes)
     candidates = [View.allocate(node.dtype, node.type.concrete_shape, order) for order in orders]
-    suitable = (view for view in candidates if writable(view) and _suits(node, view, users))
+    suitable = (view for view in candidates if writable(view) and suits_readers(node, view, users))
     return next(suitable, candidates[0])
 
 
-def _suits(
+def suits_readers(
     node: Expr, view: View, users: Mapping[Expr, list[Expr]], depth: int = _VIEWS_FOLLOWED
 ) -> bool:
     def suits(user: Expr) -> bool:
@@ -94,7 +94,7 @@ def _suits(
                 return view.is_contiguous(-1) or (node is not a and view.is_contiguous(-2))
             case Call(op) if op.kind in (Kind.VIEW, Kind.BARRIER) and depth:
                 seen = apply_view(user, view)
-                return seen is not None and _suits(user, seen, users, depth - 1)
+                return seen is not None and suits_readers(user, seen, users, depth - 1)
         return isinstance(user, Call) or view.is_dense  # a tuple holds the model's outputs
 
     return all(map(suits, users[node]))

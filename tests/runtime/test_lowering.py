@@ -115,3 +115,22 @@ def test_growing_concatenations_copy_each_part_once(rng, nested):
     copies = [step for step in steps_of(joined) if len(step.formula.instructions) == 1]
     assert len(copies) == len(parts)
     assert_matches_reference(joined, "interpreter")
+
+
+@pytest.mark.parametrize(
+    "upsample",
+    [
+        lambda x: ops.Resize(3, 12, "floor", "asymmetric")(ops.Resize(2, 10, "floor")(x)),
+        lambda x: ops.Resize(3, 12, "linear")(ops.Resize(2, 10, "linear")(x)),
+        lambda x: ops.Resize(2, 9, "linear", "align_corners")(x),
+        lambda x: ops.ConvTranspose((2, 2))(x, np.ones((8, 8, 2, 2), np.float32)),
+    ],
+)
+def test_upsampling_stays_channels_last(upsample):
+    x = ops.transpose(var("x", (2, 5, 6, 8)), (0, 3, 1, 2))
+    image = upsample(x)
+    joined = ops.concatenate([image, -image], 1)
+    graph = ops.transpose(ops.Conv()(joined, np.ones((4, 16, 1, 1), np.float32)), (0, 2, 3, 1))
+    assert_matches_reference(graph, "interpreter")
+    for step in steps_of(graph):
+        assert all(view.strides[-1] in (0, 1) for view in step.inputs + step.outputs)
