@@ -144,11 +144,11 @@ class Engine:
         return executor.plans(arrays)
 
     def _in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
-        if not isinstance(inputs, Mapping):
+        if not isinstance(inputs, (dict, Mapping)):  # the first spares a slow check
             raise InputError(f"pass a dict with the inputs {list(self.inputs)}, or call the engine")
         if inputs.keys() != self.inputs.keys():
             check_names(inputs, self.inputs)
-        return [inputs[name] for name in self.inputs]
+        return list(map(inputs.__getitem__, self.inputs))
 
     def _route(self, inputs: Sequence[Any]) -> tuple[Executor, list[Any]]:
         """The executor for `inputs`, and them as it takes them."""

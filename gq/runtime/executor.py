@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from gq.errors import GraphError, InputError
@@ -18,6 +19,7 @@ MAX_PLANS = 32
 MAX_IDLE_PLAN_BYTES = 1 << 29
 
 Shapes = tuple[tuple[int, ...], ...]
+_shape_of = attrgetter("shape")
 
 
 class Executor:
@@ -42,13 +44,20 @@ class Executor:
         self._stages = split_stages(function.params, self._results)
         self._sizes: dict[Shapes, dict[str, int]] = {}
         self._plans: OrderedDict[tuple[int, Any], Plan] = OrderedDict()
+        self._shortcut: tuple[Shapes, Plan] | None = None  # the latest run, if it needed no check
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        sizes = self.sizes(tuple([array.shape for array in inputs]))
+        shapes = tuple(map(_shape_of, inputs))
+        if self._shortcut and self._shortcut[0] == shapes:
+            return self._shortcut[1].run(inputs)
+        sizes, self._shortcut = self.sizes(shapes), None
         for position, guard in self._input_guards:
             guard.check(inputs[position], sizes)
         if self._stages and self._stages[0].inputs is self.function.params:
-            results = self._plan(0, sizes).run(inputs)
+            plan = self._plan(0, sizes)
+            results = plan.run(inputs)
+            if not (self._input_guards or self._late_guards):
+                self._shortcut = shapes, plan
         else:
             sizes = dict(sizes)
             values = self._run_stages(inputs, sizes)
@@ -82,6 +91,7 @@ class Executor:
 
     def forget_plans(self) -> None:
         self._plans.clear()
+        self._shortcut = None
 
     def _run_stages(self, inputs: Sequence[Any], sizes: dict[str, int]) -> dict[Any, Any]:
         """Every value that crosses between stages. `sizes` gains the dimensions that they find."""

@@ -1,5 +1,6 @@
 """Handing a run's inputs and outputs to kernels."""
 
+import ctypes
 import mmap
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from gq.runtime.program import Program
 from gq.runtime.views import View
 
 _COPIED_BYTES = 16 << 10  # copying less is quicker than asking NumPy for an address
+_first_byte = ctypes.c_char.from_buffer
 
 
 class Arguments:
@@ -33,10 +35,9 @@ class Arguments:
         for index, array in enumerate(self._fixed):
             if array is None:
                 if index < self._count:
-                    array = _readable_past_end(inputs[index])
+                    array, self._addresses[index] = _readable_past_end(inputs[index])
                 else:
-                    array = _with_slack(self._outputs[index - self._count])
-                self._addresses[index] = address_of(array)
+                    array, self._addresses[index] = _with_slack(self._outputs[index - self._count])
             elif index < self._count:
                 array[...] = inputs[index]
             arrays.append(array)
@@ -47,14 +48,17 @@ class Arguments:
         return [array.copy() if array.nbytes <= _COPIED_BYTES else array for array in outputs]
 
 
-def _with_slack(like: View | np.ndarray) -> np.ndarray:
-    return np.empty(like.size + SLACK, like.dtype)[: like.size].reshape(like.shape)
+def _with_slack(like: View | np.ndarray) -> tuple[np.ndarray, int]:
+    """A new array and its address."""
+    flat = np.empty(like.size + SLACK, like.dtype)
+    return np.ndarray(like.shape, flat.dtype, flat), ctypes.addressof(_first_byte(flat))
 
 
-def _readable_past_end(array: np.ndarray) -> np.ndarray:
+def _readable_past_end(array: np.ndarray) -> tuple[np.ndarray, int]:
     """Kernels load whole vectors, which is harmless unless one reaches into the next page."""
-    if -(address_of(array) + array.nbytes) % mmap.PAGESIZE >= SLACK:
-        return array
-    copy = _with_slack(array)
+    address = address_of(array)
+    if -(address + array.nbytes) % mmap.PAGESIZE >= SLACK:
+        return array, address
+    copy, address = _with_slack(array)
     copy[...] = array
-    return copy
+    return copy, address
