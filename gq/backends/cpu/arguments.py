@@ -51,7 +51,7 @@ class Arguments:
 def _with_slack(like: View | np.ndarray) -> tuple[np.ndarray, int]:
     """A new array and its address."""
     flat = np.empty(like.size + SLACK, like.dtype)
-    return np.ndarray(like.shape, flat.dtype, flat), ctypes.addressof(_first_byte(flat))
+    return np.ndarray(like.shape, flat.dtype, flat), ctypes.addressof(_first_byte(flat.data))
 
 
 def _readable_past_end(array: np.ndarray) -> tuple[np.ndarray, int]:
