@@ -313,7 +313,14 @@ def cuTensorMapEncodeIm2col(*arguments):
     encode(*arguments[:6], windows, interleave, swizzle)
 
 
+def cuGetProcAddress_v2(symbol, function, *_):
+    """Newer bindings find every other call through this one."""
+    found = getattr(ctypes.CDLL("libcuda.so.1"), ctypes.string_at(symbol).decode(), None)
+    c_void_p.from_address(function).value = ctypes.cast(found, c_void_p).value
+
+
 CALLS = (
+    cuGetProcAddress_v2,
     *(cuModuleLoadData, cuModuleGetFunction, cuFuncGetAttribute, cuFuncSetAttribute),
     *(cuLaunchKernelEx, cuTensorMapEncodeTiled, cuTensorMapEncodeIm2col),
 )
