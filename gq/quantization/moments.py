@@ -61,7 +61,8 @@ class Moments:
         self._quota = Quota(_SAMPLED_PATCHES, samples)
         self._waiting: list[np.ndarray] = []
         # Sums are taken about the first patches' mean, so that float32 loses little.
-        self._origin = self._sum = self._products = np.zeros((), np.float32)
+        zero: np.ndarray = np.zeros((), np.float32)
+        self._origin = self._sum = self._products = zero
 
     def update(self, data: np.ndarray) -> None:
         if self.blocking.window:

@@ -114,9 +114,12 @@ def _target_machine(isa: Isa) -> Any:
     triple = llvm.get_process_triple()
     if isa.architecture and not triple.replace("arm64", "aarch64").startswith(isa.architecture):
         triple = f"{isa.architecture}-unknown-linux-gnu"
+    features = list(isa.features)
+    if isa.has_masks and 18 <= llvm.llvm_version_info[0] < 22:
+        features.append("evex512")  # without which these versions stop at 256 bits
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu="x86-64-v3" if isa.is_x86 else "",
-        features=",".join(f"+{feature}" for feature in isa.features),
+        features=",".join(f"+{feature}" for feature in features),
         opt=2,
         reloc="pic",
         codemodel="small",
