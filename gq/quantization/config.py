@@ -42,6 +42,7 @@ class QConfig:
     calibrate_chunk_by: int = -1
     channel_scales: bool = True
     row_scales: bool = True
+    row_scales_below: float | None = None
 
     # Scales and rounding of weights.
     weight_scale: str = "channel"
@@ -179,9 +180,9 @@ def _checked(name: str, value: Any, default: object) -> Any:
         else:
             expect(all(isinstance(item, str) for item in items), "a list of names")
         return items
-    elif name in ("global_scale", "min_sqnr"):
+    elif name in ("global_scale", "min_sqnr", "row_scales_below"):
         expect(isinstance(value, numbers.Real) and math.isfinite(value), "a finite number")
-        expect(name == "min_sqnr" or 1e-30 < value < 1e30, "positive")
+        expect(name != "global_scale" or 1e-30 < value < 1e30, "positive")
         return float(value)
     elif isinstance(default, bool):
         expect(value in (True, False), "True or False")

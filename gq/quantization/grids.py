@@ -6,6 +6,7 @@ from gq import ops
 from gq.ir import Call, Constant
 from gq.quantization import ranges
 from gq.quantization.config import QConfig
+from gq.quantization.noise import BEST_DB
 from gq.quantization.observers import Statistics
 from gq.quantization.ranges import Range
 from gq.quantization.sensitivity import Sensitivity, rounded_share
@@ -47,7 +48,8 @@ def data_grid(tensor: Tensor, seen: Statistics, config: QConfig) -> Grid:
     scale = model.best_static(finest) if model else finest
     if model and config.row_scales and tensor.takes_row_scales:
         grid, error = _per_row_grid(model, span, seen, steps)
-        if _row_scales_pay(tensor, seen, model.signal, model.error(scale) + span.clipping, error):
+        static_error = model.error(scale) + span.clipping
+        if _row_scales_pay(tensor, model.signal, static_error, error, _enough_db(seen, config)):
             return grid
     # Room to spare goes to each side of zero in proportion, so zero stays at an end if it was.
     share_below = np.clip(-span.low / np.maximum(span.width, 1e-30), 0, 1)
@@ -97,13 +99,18 @@ def _per_row_grid(
     return min(trials, key=lambda trial: trial[1])
 
 
+def _enough_db(seen: Statistics, config: QConfig) -> float:
+    if config.row_scales_below is not None:
+        return min(config.row_scales_below, BEST_DB)
+    is_vector = seen.extremes.rows <= seen.extremes.count
+    return _ENOUGH_DB_OF_A_VECTOR if is_vector else _ENOUGH_DB
+
+
 def _row_scales_pay(
-    tensor: Tensor, seen: Statistics, signal: float, static_error: float, per_row_error: float
+    tensor: Tensor, signal: float, static_error: float, per_row_error: float, enough_db: float
 ) -> bool:
     if isinstance(tensor.source, Call) and isinstance(tensor.source.op, ops.LayerNorm):
         return per_row_error < static_error  # its kernel folds over the row anyway
-    is_vector = seen.extremes.rows <= seen.extremes.count
-    enough_db = _ENOUGH_DB_OF_A_VECTOR if is_vector else _ENOUGH_DB
     is_noisy = static_error * 10 ** (enough_db / 10) > signal
     return is_noisy and per_row_error * _GAIN_FOR_A_COSTLIER_FORM < static_error
 

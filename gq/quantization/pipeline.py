@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from gq import ops
@@ -20,12 +21,16 @@ from gq.quantization.realization import realize
 from gq.quantization.running import one_blas_thread
 from gq.quantization.samples import usable_samples
 from gq.quantization.table import ScaleTable
+from gq.quantization.tensors import find_tensors
 
 log = logging.getLogger("gq.quantization")
 
 # An 8-bit model under the first figure has collapsed, and is mended up to the second.
 COLLAPSED_DB, MENDED_DB = 12.0, 20.0
 _DB_A_BIT = 6.0
+# Row scales cost speed, so only a noisy model tries more of them, and must gain by it.
+_NOISY_DB, _GENEROUS_DB, _LEAST_GAIN_DB = 26.0, 40.0, 1.5
+_MANY_LAYERS = 0.1
 
 
 def quantize(
@@ -71,18 +76,46 @@ def _quantize_and_check(
     fitted, checked = samples.split(may_hold_out=config.calibrate_mode == "mse")
     table = fit_table(annotated, fitted, config, progress)
     progress("Checking against float", 0, None)
-    table, sqnr = _check(Checker(annotated, checked, config), table, config, progress)
+    checker = Checker(annotated, checked, config)
+    sqnr = checker.measure(table)
+    if _worst(sqnr) < (config.min_sqnr or _NOISY_DB) and _lacks_row_scales(
+        annotated, table, config
+    ):
+        generous = replace(config, row_scales_below=_GENEROUS_DB)
+        finer = fit_table(annotated, fitted, generous, progress)
+        if _worst(gained := checker.measure(finer)) >= _worst(sqnr) + _LEAST_GAIN_DB:
+            table, sqnr = finer, gained
+    table, sqnr = _mended(checker, table, sqnr, config, progress)
     result = realize(annotated, table, config)
     found = {"sqnr_db": sqnr, "checked_samples": len(checked.chosen), "held_out": fitted != samples}
     return result.with_attrs(quantization={**result.attrs["quantization"], **found})
 
 
-def _check(
-    checker: Checker, table: ScaleTable, config: QConfig, progress: Progress
+def _worst(sqnr: Mapping[str, float]) -> float:
+    return min(sqnr.values(), default=BEST_DB)
+
+
+def _lacks_row_scales(annotated: IRModule, table: ScaleTable, config: QConfig) -> bool:
+    """True if many layers read tokens at fixed scales. Small convolutions would slow too much."""
+    is_automatic = config.row_scales and config.row_scales_below is None
+    if not (is_automatic and config.has_zero_points and config.calibrate_mode == "mse"):
+        return False
+    tensors, layers = find_tensors(annotated.main.body)
+    fixed = [
+        layer
+        for key, grid in table.tensors.items()
+        if tensors[key].takes_row_scales and not grid.is_per_row
+        for layer in tensors[key].readers
+        if isinstance(layer.op, ops.Dense) and layer.type.rank > 2
+    ]
+    return len(fixed) > _MANY_LAYERS * len(layers)
+
+
+def _mended(
+    checker: Checker, table: ScaleTable, sqnr: dict[str, float], config: QConfig, progress: Progress
 ) -> tuple[ScaleTable, dict[str, float]]:
     """The table, mended if need be, and the SQNR that it gives each output."""
-    sqnr = checker.measure(table)
-    worst = min(sqnr.values(), default=BEST_DB)
+    worst = _worst(sqnr)
     allowance = _DB_A_BIT * max(8 - min(config.nbit_input, config.nbit_weight), 0)
     floor, goal = COLLAPSED_DB - allowance, MENDED_DB - allowance
     if config.min_sqnr is not None:

@@ -237,3 +237,18 @@ def test_a_softmax_is_rounded_in_two_walks(rng, nan_as_zero):
     assert gq.inspect(model).int8_mac_fraction == 1
     expected, actual = (gq.build(m, device="cpu")(samples[:4]) for m in (graph, model))
     np.testing.assert_allclose(actual, expected, atol=0.12)
+
+
+def test_row_scales_are_tried_before_float_layers(rng):
+    graph = dense(rng, gq.var("x", shape=("batch", 50, 32)), 32, "tokens")
+    loudness = np.exp(0.4 * rng.standard_normal((64, 50, 1), np.float32))
+    data = rng.standard_normal((64, 50, 32), np.float32) * loudness
+
+    def record(**options):
+        return gq.quantize(graph, dataset=data, config=gq.qconfig(**options)).attrs["quantization"]
+
+    [fixed], [by_row] = (record(row_scales_below=db)["sqnr_db"].values() for db in (None, 99))
+    assert by_row > fixed + 4
+    demanding = record(min_sqnr=fixed + 3)
+    assert list(demanding["sqnr_db"].values()) == [by_row]
+    assert not demanding["float_layers"]
