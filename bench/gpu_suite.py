@@ -32,6 +32,9 @@ def main() -> int:
         "--model-folder", type=Path, help="of NAME/model.gq; default OUT_DIR/models"
     )
     parser.add_argument("--minutes", type=float, default=9, help="the limit of each stage")
+    parser.add_argument(
+        "--jobs", type=int, default=os.cpu_count(), help="how many get ready at a time"
+    )
     parser.add_argument("--again", action="store_true", help="repeat finished jobs too")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
@@ -45,9 +48,8 @@ def main() -> int:
     succeeded = True
     for name in options.stages:
         jobs = stages.STAGES[name](settings)
-        workers = len(jobs) if name in stages.WITHOUT_GPU else 1
         succeeded &= runner.run_stage(
-            name, jobs, settings, 60 * options.minutes, options.again, workers
+            name, jobs, settings, 60 * options.minutes, options.again, options.jobs
         )
         (settings.folder / "summary.md").write_text(report.summary(settings))
     print(report.summary(settings))

@@ -12,10 +12,12 @@ import numpy as np
 import gq
 from bench.gpu.probes import probes
 from bench.gpu.settings import Rows, Settings
+from bench.gpu.sharing import alone
 from gq import workloads
 from gq.backends.cuda.driver import KernelError, nvrtc
 from gq.backends.cuda.driver.emulator import EmulatorDriver
 from gq.backends.cuda.selection import candidates
+from gq.backends.cuda.tuning.sketch import sketch
 from gq.backends.cuda.tuning.trial import Trial
 from gq.reports.inspection import typical_sizes
 from gq.runtime.lowering import lower
@@ -74,21 +76,23 @@ def every_candidate(layer: str, batch: int, settings: Settings) -> Rows:
     [step] = lower(workloads.parse_layer(layer).main, {"batch": batch}).steps
     options, trial = candidates(step, driver.device), Trial(driver, [step])
     yield {"check": f"{layer} oracle", "failure": trial.establish(options[-1], unwatched)}
-    for option in options:
-        print(option.name, flush=True)
-        try:
-            failure, seconds = trial.examine(option, unwatched)
-        except KernelError as error:
-            failure, seconds = str(error), None
-        yield {
-            "check": option.name,
-            "failure": failure and f"{option.name}: {failure}",
-            "candidate": {
-                "layer": f"{layer} x{batch}",
-                "estimate": option.seconds,
-                "time": seconds,
-            },
-        }
+    driver.compile(sketch(option, driver.device).source for option in options)
+    with alone(settings.folder):
+        for option in options:
+            print(option.name, flush=True)
+            try:
+                failure, seconds = trial.examine(option, unwatched)
+            except KernelError as error:
+                failure, seconds = str(error), None
+            yield {
+                "check": option.name,
+                "failure": failure and f"{option.name}: {failure}",
+                "candidate": {
+                    "layer": f"{layer} x{batch}",
+                    "estimate": option.seconds,
+                    "time": seconds,
+                },
+            }
 
 
 def same_bits(name: str, settings: Settings) -> Rows:

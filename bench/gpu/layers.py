@@ -9,6 +9,7 @@ import gq
 from bench.gpu.checks import model_inputs
 from bench.gpu.rivals import Timer, gather, in_turns
 from bench.gpu.settings import Rows, Settings
+from bench.gpu.sharing import alone
 from gq import ops, workloads
 from gq.backends.cuda.backend import CudaBackend
 from gq.backends.cuda.plan import CudaPlan
@@ -40,8 +41,10 @@ def cube(settings: Settings) -> Rows:
     a, b = (Var(name, TensorType((side, side), "int8")) for name in "ab")
     engine = gq.build(ops.BatchMatmul()(a, b), device=settings.device)
     ours = partial(engine.time, workloads.random_inputs(engine.module.main, {}))
+    ours(1)
     rivals = yield from gather(_peers("cube", {"side": side}, 1, settings), "PyTorch")
-    seconds = in_turns({"gq": ours, **rivals}, settings)
+    with alone(settings.folder):
+        seconds = in_turns({"gq": ours, **rivals}, settings)
     yield {"layer": f"cube:{side}", "batch": 1, "macs": side**3, "seconds": seconds}
 
 
@@ -73,18 +76,24 @@ def _race(layers: list[Layer], batch: int, settings: Settings) -> Rows:
     programs = [lower(main, {"batch": batch}) for main in mains]
     backend = CudaBackend(settings.driver())
     backend.plan(_side_by_side(programs))  # one child process tunes them all
+    races = []
     for (kind, sizes), main, program in zip(layers, mains, programs, strict=True):
         plan = backend.plan(program)
         inputs = list(workloads.random_inputs(main, {"batch": batch}).values())
+        if not settings.rehearsal:
+            inputs = [backend.driver.cupy.asarray(array) for array in inputs]
         text = f"{kind}:{','.join(f'{key}={size}' for key, size in sizes)}"
         rivals = yield from gather(_peers(kind, dict(sizes), batch, settings), f"peers of {kind}")
-        yield {
+        row = {
             "layer": text,
             "batch": batch,
             "macs": sum(step.macs for step in program.steps),
             "kernels": [launch.kernel for launch in plan.launches],
-            "seconds": in_turns({"gq": partial(_profiled, plan, inputs), **rivals}, settings),
         }
+        races.append((row, {"gq": partial(_profiled, plan, inputs), **rivals}))
+    with alone(settings.folder):
+        for row, timers in races:
+            yield {**row, "seconds": in_turns(timers, settings)}
 
 
 def _profiled(plan: CudaPlan, inputs: list[object], runs: int) -> list[float]:

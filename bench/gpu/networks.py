@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path
 
@@ -18,10 +18,12 @@ import gq
 from bench.gpu.checks import model_inputs
 from bench.gpu.rivals import Timer, gather, in_turns
 from bench.gpu.settings import TINY, Row, Rows, Settings
+from bench.gpu.sharing import alone
 from gq import demo
 
 _CALIBRATION_SAMPLES = 32
 _HOST_BATCHES = 8
+_CALLS = 30
 
 
 def prepare(name: str, settings: Settings) -> Rows:
@@ -52,7 +54,7 @@ def build(name: str, settings: Settings) -> Rows:
     """From a loaded model to its first result, with an empty cache and then with a full one."""
     model = settings.load(name)
     inputs = model_inputs(model, 1)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, alone(settings.folder):
         os.environ["GQ_CACHE_DIR"] = folder
         for cache in ("cold", "warm"):
             start = time.perf_counter()
@@ -61,21 +63,27 @@ def build(name: str, settings: Settings) -> Rows:
 
 
 def beside_eager(name: str, batch: int, settings: Settings) -> Rows:
-    """Also gives each launch's time, and the rate with copies from and to the host."""
+    """Also gives each launch's time, that of a call, and the rate with copies from the host."""
     engine, inputs = _engine(name, batch, settings)
-    profile = engine.profile(inputs, 1 if settings.rehearsal else 7)
-    launches = [
-        [launch.kernel, launch.steps[0].name, launch.bytes_moved, seconds]
-        for launch, seconds in profile
-    ]
-    yield {"profile": f"{name} x{batch}", "launches": launches}
-    yield _race(name, batch, engine, inputs, {}, settings)
-    yield {"host": name, "batch": batch, "wall": _seconds_from_host(engine, inputs, settings)}
-    yield from _beside_torch(name, batch, engine, inputs, "eager", settings)
+    rivals = yield from _torch(name, inputs, "eager", settings)
+    with alone(settings.folder):
+        yield _race(name, batch, engine, inputs, rivals, settings)
+        profile = engine.profile(inputs, 1 if settings.rehearsal else 7)
+        launches = [
+            [launch.kernel, launch.steps[0].name, launch.bytes_moved, seconds]
+            for launch, seconds in profile
+        ]
+        yield {"profile": f"{name} x{batch}", "launches": launches}
+        yield {"host": name, "batch": batch, "wall": _seconds_from_host(engine, inputs, settings)}
+        if not settings.rehearsal:
+            yield {"call": name, "batch": batch, **_seconds_of_a_call(engine, inputs)}
 
 
 def beside_compiled(name: str, batch: int, settings: Settings) -> Rows:
-    yield from _beside_torch(name, batch, *_engine(name, batch, settings), "compiled", settings)
+    engine, inputs = _engine(name, batch, settings)
+    rivals = yield from _torch(name, inputs, "compiled", settings)
+    with alone(settings.folder):
+        yield _race(name, batch, engine, inputs, rivals, settings)
 
 
 def beside_tensorrt(name: str, batch: int, settings: Settings) -> Rows:
@@ -86,41 +94,38 @@ def beside_tensorrt(name: str, batch: int, settings: Settings) -> Rows:
         return
     engine, inputs = _engine(name, batch, settings)
     shapes = ",".join(f"{key}:{'x'.join(map(str, x.shape))}" for key, x in inputs.items())
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, alone(settings.folder):
         gq.export(engine.module, Path(folder) / "model.onnx")
         options = [f"--onnx={folder}/model.onnx", f"--shapes={shapes}", "--int8", "--fp16"]
         command = [program, *options, "--useCudaGraph", "--noDataTransfers"]
         answer = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
+        row = _race(name, batch, engine, inputs, {}, settings)
     print(answer)
     median = re.search(r"GPU Compute Time:.* median = ([\d.]+) ms", answer)
-    row = _race(name, batch, engine, inputs, {}, settings)
     if median:
         row["seconds"]["TensorRT int8"] = float(median[1]) / 1e3
     yield row if median else {"absent": f"TensorRT on {name}, which it refused; see the log"}
 
 
 def _engine(name: str, batch: int, settings: Settings) -> tuple[gq.Engine, dict[str, np.ndarray]]:
+    """The engine has run once, and so is tuned."""
     model = settings.load(name)
-    return gq.build(model, device=settings.device), model_inputs(model, batch)
+    engine, inputs = gq.build(model, device=settings.device), model_inputs(model, batch)
+    engine.run(inputs)
+    return engine, inputs
 
 
-def _beside_torch(
-    name: str,
-    batch: int,
-    engine: gq.Engine,
-    inputs: dict[str, np.ndarray],
-    kind: str,
-    settings: Settings,
-) -> Rows:
+def _torch(
+    name: str, inputs: dict[str, np.ndarray], kind: str, settings: Settings
+) -> Generator[Row, None, dict[str, Timer]]:
     if name == TINY:
-        return
+        return {}
     makers: dict[str, Callable[[], Timer]] = {}
     with contextlib.suppress(ImportError):
         from bench.gpu import torch_models
 
         makers = torch_models.set_ups(name, inputs, kind, settings)
-    rivals = yield from gather(makers, f"PyTorch for {name}")
-    yield _race(name, batch, engine, inputs, rivals, settings)
+    return (yield from gather(makers, f"PyTorch for {name}"))
 
 
 def _race(
@@ -141,3 +146,18 @@ def _seconds_from_host(
     count = 3 if settings.rehearsal else _HOST_BATCHES
     moments = [time.perf_counter() for _ in engine.run_batches([inputs] * count)]
     return statistics.median(np.diff(moments[:-1]).tolist())
+
+
+def _seconds_of_a_call(engine: gq.Engine, inputs: dict[str, np.ndarray]) -> dict[str, float]:
+    """By the host's clock, with CuPy arrays: until the call returns, and until its result is in."""
+    import cupy
+
+    arrays = {key: cupy.asarray(array) for key, array in inputs.items()}
+    queued, wall = [], []
+    for _ in range(_CALLS):
+        start = time.perf_counter()
+        engine.run(arrays)
+        queued.append(time.perf_counter() - start)
+        cupy.cuda.get_current_stream().synchronize()
+        wall.append(time.perf_counter() - start)
+    return {"queued": statistics.median(queued), "wall": statistics.median(wall)}

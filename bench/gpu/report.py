@@ -22,6 +22,7 @@ def summary(settings: Settings) -> str:
         ("Building", ["Model", "Seconds"], _builds(rows)),
         ("Models", ["Model", "Batch", "gq ms", "Samples/s", *_PEER], _networks(rows)),
         ("From and to the host", ["Model", "Batch", "Samples/s"], _from_host(rows)),
+        ("A call from Python", ["Model", "Batch", "Returns, ms", "Result, ms"], _calls(rows)),
         ("Layers in all", ["Kind", "Batch", "Layers", "Geometric mean", "Worst"], _means(rows)),
         ("Layers", ["Layer", "Batch", "gq ms", "TOPS", *_PEER], _layers(rows)),
         ("Cost model", ["Layer", "Fastest", "Its pick", "Pick / fastest"], _picks(rows)),
@@ -76,6 +77,11 @@ def _from_host(rows: list[Row]) -> list[list[object]]:
     return [
         [row["host"], row["batch"], row["batch"] / row["wall"]] for row in rows if "host" in row
     ]
+
+
+def _calls(rows: list[Row]) -> list[list[object]]:
+    calls = (row for row in rows if "call" in row)
+    return [[row["call"], row["batch"], 1e3 * row["queued"], 1e3 * row["wall"]] for row in calls]
 
 
 def _best_peer(row: Row) -> tuple[str, float, float] | None:

@@ -10,7 +10,7 @@ from bench.gpu.settings import Row, Settings
 Timer = Callable[[int], list[float]]
 
 _ROUNDS = 3
-_TURN_SECONDS = 0.05
+_TURN_SECONDS = 0.02
 _MOST_RUNS = 100
 
 

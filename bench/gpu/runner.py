@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from bench.gpu import sharing
 from bench.gpu.settings import Row, Rows, Settings
 
 Job = Callable[[Settings], Rows]
@@ -47,7 +48,7 @@ def run_stage(
 
     # Untried jobs go first, lest one that always hangs keep them waiting for ever.
     in_order = sorted(jobs, key=lambda name: paths[name].exists())
-    with ThreadPoolExecutor(max(min(workers, (os.cpu_count() or 1) // 2), 1)) as pool:
+    with ThreadPoolExecutor(workers) as pool:
         return all(list(pool.map(run_one, in_order)))
 
 
@@ -107,6 +108,7 @@ class _Rejections(logging.Handler):
 def main() -> None:
     job, settings, path = pickle.load(sys.stdin.buffer)
     logging.getLogger("gq").addHandler(_Rejections(path))
+    sharing.join(settings.folder)
     start = time.monotonic()
     for row in job(settings):
         _append(path, row)

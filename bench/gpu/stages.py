@@ -56,4 +56,3 @@ STAGES: dict[str, Callable[[Settings], Jobs]] = {
     "compiled": partial(_each_batch, networks.beside_compiled),
     "tensorrt": partial(_each_batch, networks.beside_tensorrt),
 }
-WITHOUT_GPU = {"prepare"}  # so its jobs may run side by side

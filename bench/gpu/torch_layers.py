@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -124,7 +123,7 @@ def _cudnn(
                 timers.append(graphed(partial(run, index, workspace), settings, _CALLS))
     if not timers:
         raise ValueError("it has no working plan for this layer")
-    return min(timers, key=lambda timer: statistics.median(timer(5)))
+    return min(timers, key=lambda timer: min(timer(7)))
 
 
 def _cudnn_graph(

@@ -4,7 +4,6 @@ NumPy is too slow for a large batch. So the simplest kernel of each step is held
 on samples of its output, and every other candidate to the whole of that output.
 """
 
-import statistics
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -81,7 +80,8 @@ class Trial:
         with watch:
             replays = self._driver.time(self._driver.record([launch] * count), _REPLAYS)
         failures = (self._difference(self._download(b), self._expected[b]) for b in outputs)
-        return next(filter(None, failures), None), statistics.median(replays) / count
+        # Other users of the card can only add to a time.
+        return next(filter(None, failures), None), min(replays) / count
 
     def _download(self, buffer: Buffer) -> np.ndarray:
         array = np.empty(buffer.size, buffer.dtype)
