@@ -37,6 +37,7 @@ LAYERS = {
 }
 SMALL_LAYERS = {"3x3": ("conv2d:c=32,h=7,k=32,r=3", 2)}
 
+_TOKENS = 64  # the only named size of the reference models, but for the batch
 _PACKAGES = ("numpy", "cupy-cuda13x", "cupy-cuda12x", "cuda-bindings", "torch", "triton", "timm")
 _PEER_PACKAGES = ("transformers", "nvidia-cudnn-cu13", "nvidia-cudnn-frontend", "tensorrt")
 
@@ -110,7 +111,7 @@ def same_bits(name: str, settings: Settings) -> Rows:
 
 def model_inputs(model: gq.IRModule, batch: int) -> dict[str, np.ndarray]:
     """Token numbers vary, since constant data runs faster than real data does."""
-    sizes = typical_sizes(model)
+    sizes = dict.fromkeys(typical_sizes(model), _TOKENS)
     [batch_name] = {str(type.shape[0]) for type in model.main.input_types.values()}
     inputs = workloads.random_inputs(model.main, {**sizes, batch_name: batch})
     if "input_ids" in inputs:
