@@ -206,6 +206,8 @@ struct HopperGemm {
       if (!RESIDENT) finisher.left = place.left + part.column;
       if (!RESIDENT) finisher.preload_columns();
       finisher.preload_elements();
+      // The product ignores the old sums, but only this tells the compiler that they are dead.
+      if (!ALL_FITS) sums = {};
       // A parity tells only one lap from the next, so no team may look at the ring out of turn.
       if (Tile::TEAMS > 1) ptx::mbarrier_wait(Ring::turn(team), parity);
       parity ^= 1;

@@ -102,6 +102,10 @@ struct Run {
   }
 };
 
+// A Grain for kernels whose tiles never reach past the last column. The runs of a row then share
+// one address, and need no guards.
+constexpr int WHOLE_TILES = 1 << 30;
+
 // A run of N columns in one row. Columns exist, or do not, in whole groups of Grain.
 template <int Rank, int N, int Grain>
 struct RunCursor {
@@ -109,8 +113,12 @@ struct RunCursor {
   i32 column, columns;
   bool inside;    // whether it is the row that was asked for
   i32 ahead = 0;  // is added to the column; unrolled loops make it an instruction's own offset
+  // Loads of constants stay where they are written. The compiler would hoist them until it spills.
+  bool in_order = false;
 
-  GQ_DEVICE bool has(int i) const { return column < columns - (ahead + i / Grain * Grain); }
+  GQ_DEVICE bool has(int i) const {
+    return Grain == WHOLE_TILES || column < columns - (ahead + i / Grain * Grain);
+  }
 };
 
 // An operand's Width is the number of values in one access, or one of these.
@@ -132,8 +140,14 @@ struct Operand {
 #pragma unroll
     for (int i = 0; i < COUNT; i += PIECE) {
       const i32 last = cursor.columns - Grain - (cursor.ahead + i / Grain * Grain);
-      const T* first = data + (row + min(cursor.column, last) * step());
-      run.template read<PIECE, Constant>(i, first + (cursor.ahead + i) * step());
+      const i32 column = Grain == WHOLE_TILES ? cursor.column : min(cursor.column, last);
+      const T* first = data + (row + column * step());
+      const T* piece = first + (cursor.ahead + i) * step();
+      if (cursor.in_order) {
+        run.template read<PIECE>(i, piece);
+      } else {
+        run.template read<PIECE, Constant>(i, piece);
+      }
     }
     return run;
   }
@@ -143,8 +157,13 @@ struct Operand {
     T* first = data + (offset(cursor.at) + cursor.column * step());
 #pragma unroll
     for (int i = 0; i < (Width == BROADCAST ? 1 : N); i += PIECE) {
-      if (cursor.inside && cursor.has(i))
-        run.template write<PIECE>(i, first + (cursor.ahead + i) * step());
+      const bool wanted = cursor.inside && cursor.has(i);
+      T* piece = first + (cursor.ahead + i) * step();
+      if constexpr (PIECE * sizeof(T) >= 4) {
+        ptx::store_if<PIECE * sizeof(T) / 4>(wanted, piece, run.words + i * sizeof(T) / 4);
+      } else if (wanted) {
+        run.template write<PIECE>(i, piece);
+      }
     }
   }
 

@@ -220,6 +220,28 @@ GQ_DEVICE T load_constant(const T* global) {
   return __ldg(global);
 }
 
+// Stores 1, 2 or 4 words. Under an `if`, the compiler would branch, and work out the address anew.
+template <int Words>
+GQ_DEVICE void store_if(bool wanted, void* global, const u32* words) {
+  if constexpr (Words == 4) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%3,%4,%5};}"
+                 :
+                 : "r"(int(wanted)), "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                   "r"(words[3])
+                 : "memory");
+  } else if constexpr (Words == 2) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2,%3};}"
+                 :
+                 : "r"(int(wanted)), "l"(global), "r"(words[0]), "r"(words[1])
+                 : "memory");
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}"
+                 :
+                 : "r"(int(wanted)), "l"(global), "r"(words[0])
+                 : "memory");
+  }
+}
+
 GQ_DEVICE void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }

@@ -96,6 +96,7 @@ GQ_DEVICE T magnitude(T a) {
 
 template <class T>
 GQ_DEVICE T left_shift(T a, T count) {
+  if constexpr (sizeof(T) == 4) return __funnelshift_lc(0, a, count);  // it clamps by itself
   return Bits<T>(count) < 8 * sizeof(T) ? T(Bits<T>(a) << count) : T(0);
 }
 

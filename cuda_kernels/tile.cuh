@@ -147,6 +147,7 @@ struct WarpEpilogue {
   GQ_DEVICE void preload_elements() {
 #pragma unroll
     for (int run = 0; run < RUNS * EARLY_ELEMENTS; ++run) load_elements(run);
+    load_late(0, loaded(0));
   }
 
   // Calls take(row, column, cursor, results), with the row as it is before `place`.
@@ -154,8 +155,7 @@ struct WarpEpilogue {
   GQ_DEVICE void finish(const Sums& sums, Take take) {
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
-      if (!EARLY_COLUMNS) load_columns(run);
-      if (!EARLY_ELEMENTS) load_elements(run);
+      load_late(loaded(run), loaded(run + 1));
 #pragma unroll
       for (int i = 0; i < Sums::OWN_ROWS; ++i) {
         i32 values[RUN];
@@ -173,9 +173,33 @@ struct WarpEpilogue {
   }
 
  private:
+  // How many runs have had their late operands loaded once `begun` have begun. No load moves past
+  // a store by itself, so the registers of finished runs are given to later loads here.
+  GQ_DEVICE static constexpr int loaded(int begun) {
+    constexpr int ELEMENTS = sizeof(elements) / RUNS, COLUMNS = sizeof(columns) / RUNS;
+    constexpr int KEPT = sizeof(Sums) / RUNS + ELEMENTS * EARLY_ELEMENTS;
+    constexpr int LATE = COLUMNS + ELEMENTS * !EARLY_ELEMENTS;
+    const int finished = begun > 0 ? begun - 1 : 0;
+    const int ahead = (int(Budget) - (RUNS - finished) * KEPT) / LATE;
+    const int wanted = finished + (EARLY_ELEMENTS && ahead > 2 ? 2 : ahead);
+    return wanted > RUNS ? RUNS : wanted < begun ? begun : wanted;
+  }
+
+  GQ_DEVICE void load_late(int first, int end) {
+#pragma unroll
+    for (int run = 0; run < RUNS * !EARLY_COLUMNS; ++run) {
+      if (run < first || run >= end) continue;
+      load_columns(run);
+      if (!EARLY_ELEMENTS) load_elements(run);
+    }
+  }
+
   GQ_DEVICE Cursor cursor(int i, int run) const {
-    return epilogue->cursor(batch, place(top + Sums::row(i)),
-                            left + Sums::template column<RUN>(run));
+    Cursor at =
+        epilogue->cursor(batch, place(top + Sums::row(i)), left + Sums::template column<RUN>(0));
+    at.ahead = run * 4 * RUN;
+    at.in_order = !EARLY_COLUMNS;
+    return at;
   }
 
   GQ_DEVICE void load_columns(int run) { columns[run] = epilogue->load_columns(cursor(0, run)); }

@@ -130,6 +130,11 @@ struct Probe {
     ptx::fence_device();
     ptx::sync_block();
     out()[2] = ptx::load_coherent(totals);
+    const u32 words[] = {in()[3], in()[4], in()[5], in()[6]};
+    ptx::store_if<1>(words[0] & 1, out() + 3, words);
+    ptx::store_if<2>(words[1] & 1, out() + 4, words);
+    ptx::store_if<4>(words[2] & 1, out() + 8, words);
+    out()[12] = __funnelshift_lc(0, words[0], words[3] % 40);
   }
 
 #if __CUDA_ARCH__ == 900

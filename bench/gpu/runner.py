@@ -19,6 +19,7 @@ from bench.gpu.settings import Row, Rows, Settings
 Job = Callable[[Settings], Rows]
 
 _LEAST_SECONDS = 20  # worth starting a job for
+_READY_SHARE = 0.88  # of a job's time; the rest is for timing those that are ready
 
 
 def run_stage(
@@ -75,9 +76,11 @@ def _run_job(job: Job, settings: Settings, path: Path, seconds: float) -> None:
             start_new_session=True,
         )
     try:
-        child.communicate(pickle.dumps((job, settings, path)), timeout=seconds)
+        child.communicate(pickle.dumps((job, settings, path, seconds)), timeout=seconds)
         last_words = log.read_text(errors="replace").strip().rpartition("\n")[2]
         failure = f"status {child.returncode}: {last_words[:300]}"
+        if child.returncode == -signal.SIGALRM:
+            failure = f"stopped after {_READY_SHARE * seconds:.0f} s"
     except subprocess.TimeoutExpired:
         failure = f"stopped after {seconds:.0f} s"
     finally:
@@ -106,9 +109,9 @@ class _Rejections(logging.Handler):
 
 
 def main() -> None:
-    job, settings, path = pickle.load(sys.stdin.buffer)
+    job, settings, path, seconds = pickle.load(sys.stdin.buffer)
     logging.getLogger("gq").addHandler(_Rejections(path))
-    sharing.join(settings.folder)
+    sharing.join(settings.folder, _READY_SHARE * seconds)
     start = time.monotonic()
     for row in job(settings):
         _append(path, row)

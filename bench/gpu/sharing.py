@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -13,16 +14,16 @@ def _lock(folder: Path) -> TextIO:
     return (folder / "jobs" / "lock").open("w")
 
 
-def join(folder: Path) -> None:
-    """From now until this process ends, no other is timed unless this one waits `alone` too."""
+def join(folder: Path, seconds: float) -> None:
+    """Others cannot be timed while this job gets ready, so it is ended after `seconds` of that."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
     fcntl.flock(_lock(folder), fcntl.LOCK_SH)
 
 
 @contextlib.contextmanager
 def alone(folder: Path) -> Iterator[None]:
-    """Waits for all other jobs to end or to wait here. A job should do so once, at its end."""
+    """Waits for all other jobs to end or to wait here. It must be a job's last act."""
+    signal.setitimer(signal.ITIMER_REAL, 0)
     fcntl.flock(_lock(folder), fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        join(folder)
+    yield
+    fcntl.flock(_lock(folder), fcntl.LOCK_UN)

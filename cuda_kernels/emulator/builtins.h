@@ -52,6 +52,10 @@ GQ_DEVICE i32 __popc(u32 x) { return __builtin_popcount(x); }
 GQ_DEVICE i32 __clz(i32 x) { return x ? __builtin_clz(x) : 32; }
 GQ_DEVICE i32 __ffs(i32 x) { return __builtin_ffs(x); }
 
+GQ_DEVICE u32 __funnelshift_lc(u32 low, u32 high, u32 shift) {
+  return (u64(high) << 32 | low) << (shift < 32 ? shift : 32) >> 32;
+}
+
 GQ_DEVICE u32 __funnelshift_r(u32 low, u32 high, u32 shift) {
   return (u64(high) << 32 | low) >> (shift & 31);
 }

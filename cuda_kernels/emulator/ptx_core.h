@@ -118,6 +118,18 @@ GQ_DEVICE T load_constant(const T* global) {
   return *global;
 }
 
+template <int Words>
+GQ_DEVICE void store_if(bool wanted, void* global, const u32* words) {
+  if (!wanted) return;
+  if constexpr (Words == 4) {
+    *static_cast<uint4*>(global) = make_uint4(words[0], words[1], words[2], words[3]);
+  } else if constexpr (Words == 2) {
+    *static_cast<uint2*>(global) = make_uint2(words[0], words[1]);
+  } else {
+    *static_cast<u32*>(global) = words[0];
+  }
+}
+
 GQ_DEVICE void prefetch_l2(const void* global) { emulator::require_global(global); }
 
 using emulator::wait_for_previous_launch;

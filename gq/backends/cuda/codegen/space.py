@@ -38,7 +38,8 @@ def vector_width(view: View, axis: int = -1, most: int = VECTOR_BYTES) -> int:
 class Space:
     """The first `batch_rank` axes are the batch and the last is the column.
 
-    A thread handles `run` adjacent columns at a time.
+    A thread handles `run` adjacent columns at a time. If `whole`, it never asks for one that the
+    space lacks.
     """
 
     formula: Formula
@@ -47,6 +48,7 @@ class Space:
     outputs: tuple[View, ...]
     batch_rank: int = 0
     run: int = 1
+    whole: bool = False
 
     @classmethod
     def of(
@@ -91,7 +93,7 @@ class Space:
 
     def heading(self, name: str) -> str:
         row_rank = len(self.shape) - 1 - self.batch_rank
-        grain = math.gcd(self.run, self.columns)
+        grain = "WHOLE_TILES" if self.whole else math.gcd(self.run, self.columns)
         return f"struct {name} : {template('Space', self.batch_rank, row_rank, self.run, grain)}"
 
     def members(self) -> list[str]:

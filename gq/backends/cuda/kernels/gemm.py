@@ -191,7 +191,7 @@ class _Gemm:
 
     def _build(self, memory: Memory) -> Launch:
         product, tile = self.product, self.tile
-        space = product.space.with_run(tile.run(product))
+        space = product.tiled_space(tile.run(product), tile.columns)
         sources = product.a.type, product.b.type
         kind = template("Gemm", tile.type, *sources, "Epilogue", self.splits > 1)
         name = self.name.rstrip("0123456789") if self.splits > 1 else self.name

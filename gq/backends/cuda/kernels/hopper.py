@@ -72,6 +72,8 @@ TILES = (
     Tile(1, 192, 2, 1, 1),
     Tile(2, 128, 2, 1, 1),
     Tile(2, 64, 1, 2, 1),
+    Tile(1, 256, 1, 1, 2),
+    Tile(1, 192, 1, 1, 2),
     Tile(2, 128, 1, 1, 2),
     Tile(2, 96, 1, 1, 2),
     Tile(2, 64, 1, 1, 2),
@@ -220,7 +222,7 @@ class _Gemm:
         return min(room // self.stage_bytes, _MOST_STAGES, max(self.turns * self.a.steps, 2))
 
     def build(self, memory: Memory) -> Launch:
-        tile, space = self.tile, self.product.space.with_run(self.run)
+        tile, space = self.tile, self.product.tiled_space(self.run, self.tile.columns)
         finish, epilogue = "Epilogue", space.argument(memory)
         if self.a.unpadding:
             finish, epilogue = template("Unpadded", finish), (epilogue, *self.a.unpadding)

@@ -81,6 +81,11 @@ class Product:
         """The run that makes one 16-byte store of the widest output, or two if that is 8 bytes."""
         return max(VECTOR_BYTES // max(view.buffer.itemsize for view in self.step.outputs), 4)
 
+    def tiled_space(self, run: int, tile_columns: int) -> Space:
+        """Only a layer's own channel count is compiled in; a matrix's may change with the input."""
+        whole = isinstance(self.step, ConvStep) and self.space.columns % tile_columns == 0
+        return replace(self.space, run=run, whole=whole)
+
     def members(self, memory: Memory, run: int) -> tuple[Argument, ...]:
         """The two sources and the epilogue, with which every product kernel starts."""
         epilogue = self.space.with_run(run).argument(memory)
