@@ -61,6 +61,20 @@ struct Run {
     return run;
   }
 
+  // Rounds to even and clips to the 8-bit T. Only an unsigned one may be given NaN, which becomes 0.
+  GQ_DEVICE static Run rounded(const float (&values)[N]) {
+    constexpr float LOWEST = is_signed<T> ? -128 : 0, ROUNDER = 0x1.8p23f;
+    i32 whole[N];
+    T bytes[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      whole[i] = __float2int_rn(values[i]);
+      bytes[i] = T(to_bits(fminf(fmaxf(LOWEST, values[i]), LOWEST + 255) + ROUNDER));
+    }
+    // From sm_89 on, one instruction converts and packs two values. Before, converting is slow.
+    return __CUDA_ARCH__ >= 890 ? saturated(whole) : of(bytes);
+  }
+
   // Reads values `first` to `first + Width` in one access. Constant memory is never written.
   template <int Width, bool Constant = false>
   GQ_DEVICE void read(int first, const void* from) {

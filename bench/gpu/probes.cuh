@@ -2,9 +2,8 @@
 // what the instruction gave; a GPU and the emulator must write the same.
 #if __CUDA_ARCH__ == 900
 #include "ptx_hopper.cuh"
-#else
-#include "ptx.cuh"
 #endif
+#include "operands.cuh"
 
 constexpr int THREADS = 128, WORDS = 128;  // of input and of output, for each thread
 
@@ -134,6 +133,9 @@ struct Probe {
     ptx::store_if<1>(words[0] & 1, out() + 3, words);
     ptx::store_if<2>(words[1] & 1, out() + 4, words);
     ptx::store_if<4>(words[2] & 1, out() + 8, words);
+    const float scaled[] = {i16(words[0]) / 128.f, i8(words[1]) / 2.f, from_bits<float>(words[2]),
+                            from_bits<float>(words[3] | 0x7F000000)};
+    out()[13] = Run<u8, 4>::rounded(scaled).words[0];
     out()[12] = __funnelshift_lc(0, words[0], words[3] % 40);
   }
 

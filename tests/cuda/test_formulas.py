@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 
 from gq import ops
+from gq.backends.cuda.backend import CudaBackend
 from gq.backends.cuda.codegen.text import divisor
-from gq.ir import Tuple
+from gq.backends.cuda.driver import A100, H100
+from gq.backends.cuda.driver.emulator import EmulatorDriver
+from gq.ir import Literal, Tuple
+from gq.ops.functions import ROUNDER
 from tests.cuda import layers
 from tests.cuda.candidates import check, launch_of, options, program_of
 from tests.support import assert_matches_reference, random_array, var
@@ -97,6 +101,23 @@ def test_a_fold_keeps_the_first_of_two_zeros(rng, length):
     x = var("x", (50, length))
     zeros = rng.choice(np.array([0.0, -0.0, -1.0, np.nan], np.float32), x.shape)
     assert_matches_reference(ops.Reduce("max", (1,))(x) * abs(x), "emulator", x=zeros)
+
+
+@pytest.mark.parametrize("device", [H100, A100])
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [("uint8", 0, 255), ("uint8", 0, 97), ("uint8", 3, 255), ("int8", -127, 127),
+     ("int8", -128, 127), ("int8", 0, 127), ("int8", -8, 7)],
+)  # fmt: skip
+def test_packed_rounding_keeps_ties_bounds_and_nan(device, dtype, low, high):
+    values = np.concatenate([AWKWARD, np.arange(-260, 260, 0.5), [3e9, -3e9]]).astype(np.float32)
+    x = var("x", values.shape)
+    clipped = ops.Minimum()(ops.Maximum()(Literal(np.float32(low)), x), Literal(np.float32(high)))
+    graph = ops.Reinterpret("int32")(clipped + Literal(np.float32(ROUNDER))).astype(dtype)
+    plan = CudaBackend(EmulatorDriver(device)).plan(program_of(graph))
+    assert "::rounded" in plan.launches[0].source
+    expected = np.rint(np.clip(np.nan_to_num(values, nan=low), low, high))
+    np.testing.assert_array_equal(plan.run([values])[0], expected)
 
 
 def test_quantizing_uses_hardware_min_and_max():

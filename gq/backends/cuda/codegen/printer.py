@@ -7,6 +7,7 @@ import numpy as np
 from gq import ops
 from gq.ir.types import BYTE_DTYPES
 from gq.ops.base import limits
+from gq.ops.functions import ROUNDER
 from gq.runtime.formula import Accumulator, Apply, Fetch, Formula, Load, Number, operands_of
 
 Namer = Callable[[int], str]
@@ -123,6 +124,35 @@ class Printer:
         if not lowest <= low <= high <= highest:
             return None
         return value, None if low == lowest else low, None if high == highest else high
+
+    def rounded(self, result: int) -> int | None:
+        """If `result` is a float32 clipped, rounded and cast to 8 bits: what to round and saturate.
+
+        That is the float before any clips that saturating, which takes NaN to 0, does anyway.
+        """
+        dtype = self.instructions[result].dtype
+        for op in (ops.Cast, ops.Reinterpret):
+            call = self.instructions[result]
+            if dtype not in BYTE_DTYPES or not (isinstance(call, Apply) and type(call.op) is op):
+                return None
+            if op is ops.Reinterpret and call.dtype != "int32":
+                return None
+            result = call.args[0]
+        clipped, addend = self._with_number(result, ops.Add, 1)
+        floored, high = self._with_number(clipped, ops.Minimum, 1)
+        value, low = self._with_number(floored, ops.Maximum, 0)
+        lowest, highest = limits(dtype)
+        if addend != ROUNDER or not lowest <= low <= high <= highest:
+            return None
+        return clipped if high < highest else floored if low or lowest else value
+
+    def _with_number(self, index: int, op: type, side: int) -> tuple[int, float]:
+        """The other operand of a float32 `op` and the number on `side`, or NaN if it is not so."""
+        match self.instructions[index]:
+            case Apply("float32", found, args) if type(found) is op:
+                if isinstance(number := self.instructions[args[side]], Number):
+                    return args[1 - side], float(number.value.item())
+        return index, np.nan
 
     def _clip(self, index: int) -> tuple[int, ops.Primitive, int] | None:
         match self.instructions[index]:

@@ -134,6 +134,8 @@ class Space:
             pattern = "{}" if high is None else f"min({{}}, {high})"
             pattern = pattern if low is None else f"max({pattern}, {low})"
             return Result(value, "i32", pattern, f"Run<{kind}, RUN>::saturated")
+        if (rounded := self.printer.rounded(position)) is not None:
+            return Result(rounded, "float", "{}", f"Run<{kind}, RUN>::rounded")
         return Result(position, kind, "{}", f"Run<{kind}, RUN>::of")
 
     def _rank(self, view: View) -> int:
