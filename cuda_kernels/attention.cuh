@@ -55,8 +55,8 @@ struct Attention {
       const i32 index = top + Scores::row(0);
       Row row(formula, index < queries.rows ? head * queries.rows + index : NOWHERE);
       score(row, query, key_panel, scoring.cursor(head, index, Scores::template column<8>(0)));
-      query = load_query(head, top + Threads / 4);
       formula.run(row);
+      query = load_query(head, top + Threads / 4);
       ptx::sync_warp();  // the last epilogue may read a scale that the formula has just stored
       attend(row, value_panel, head, index);
     }

@@ -7,7 +7,6 @@ from gq import ir
 from gq.errors import GraphError
 from gq.ir import Expr, Function, rebuild
 from gq.ir.equality import structural_equal
-from gq.passes.binding import Graph
 from gq.passes.hooks import checked_replacement
 from gq.passes.patterns import (
     DFPattern,
@@ -61,11 +60,13 @@ class DFPatternCallback:
         """
         raise NotImplementedError
 
-    def rewrite(self, expr: Graph) -> Graph:
+    def rewrite[Graph: (Expr, Function)](self, expr: Graph) -> Graph:
         return rewrite(self, expr)
 
 
-def rewrite(callbacks: DFPatternCallback | Sequence[DFPatternCallback], expr: Graph) -> Graph:
+def rewrite[Graph: (Expr, Function)](
+    callbacks: DFPatternCallback | Sequence[DFPatternCallback], expr: Graph
+) -> Graph:
     """Apply the callbacks in turn, round after round, until the graph stays the same."""
     if isinstance(expr, Function):
         return expr.with_body(rewrite(callbacks, expr.body))

@@ -1,14 +1,10 @@
 """Observers of passes, to give to `PassContext(instruments=...)`."""
 
-from typing import TypeVar
-
 from gq.ir import IRModule
 from gq.passes.manager import PassInfo
 
-Instrument = TypeVar("Instrument", bound=type)
 
-
-def pass_instrument(cls: Instrument) -> Instrument:
+def pass_instrument[Instrument: type](cls: Instrument) -> Instrument:
     """`cls` itself: any object with the methods that `PassContext` lists is an instrument."""
     return cls
 

@@ -1,10 +1,9 @@
 """How long work reports where it is."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 # Called with the stage's name, the work done, and the work in all (None if that is unknown).
-Progress: TypeAlias = Callable[[str, int, int | None], None]
+type Progress = Callable[[str, int, int | None], None]
 
 
 def silent(stage: str, done: int, total: int | None) -> None:

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from typer import Argument, Option
 
 from gq.errors import ConfigError
-
-Number = TypeVar("Number", int, float)
 
 DATA_HELP = "An .npz, an .npy, an image, or a folder of those."
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .gq file.")]
@@ -17,7 +15,9 @@ Threads = Annotated[int | None, Option(min=1, help="CPU threads. Default: every 
 Json = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 
 
-def numbers(text: str, kind: Callable[[str], Number], option: str) -> list[Number]:
+def numbers[Number: (int, float)](
+    text: str, kind: Callable[[str], Number], option: str
+) -> list[Number]:
     try:
         return [kind(part) for part in text.split(",")]
     except ValueError:

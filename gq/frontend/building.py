@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,9 +12,7 @@ from gq.errors import GraphError
 from gq.ir import Dim, Expr, TensorType, Tuple, Type, Var, require
 from gq.ir.types import dtype_name
 
-Sizes: TypeAlias = int | Sequence[int]
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+type Sizes = int | Sequence[int]
 
 
 class TupleWrapper(Tuple):
@@ -45,7 +43,7 @@ class ShapelessVar(Var):
         super().settle(TensorType(type.shape, self.declared_dtype))
 
 
-def builder(build: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def builder[**Arguments, Result](build: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Make every refusal by `build` name the operator and the types of its operands."""
     family = next((f"{n}." for n in ("nn", "qnn") if n in build.__module__.split(".")), "")
 
@@ -63,7 +61,9 @@ def builder(build: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return checked
 
 
-def named(name: str, doc: str, build: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def named[**Arguments, Result](
+    name: str, doc: str, build: Callable[Arguments, Result]
+) -> Callable[Arguments, Result]:
     """`build` as the public builder `name`."""
     build.__name__, build.__qualname__, build.__doc__ = name, name, doc
     return builder(build)

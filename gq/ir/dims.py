@@ -7,7 +7,6 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from gq.errors import GraphError
 
@@ -31,7 +30,7 @@ class Unsolved:
         return f"{self.function}({self.left}, {self.right})"
 
 
-Monomial: TypeAlias = tuple[str | Unsolved, ...]
+type Monomial = tuple[str | Unsolved, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,8 +77,8 @@ class SymbolicDim:
         return " + ".join(products).replace("+ -", "- ")
 
 
-Dim: TypeAlias = int | SymbolicDim
-Shape: TypeAlias = tuple[Dim, ...]
+type Dim = int | SymbolicDim
+type Shape = tuple[Dim, ...]
 
 
 def as_dim(size: Dim | str) -> Dim:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -212,7 +212,7 @@ class Expr:
         return f"<{type(self).__name__} {self.name!r}: {self._type}>"
 
 
-Operand: TypeAlias = Expr | float | np.ndarray | np.generic
+type Operand = Expr | float | np.ndarray | np.generic
 
 
 class Var(Expr):

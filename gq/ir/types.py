@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -98,7 +98,7 @@ class TupleType:
         return f"({', '.join(map(repr, self.fields))})"
 
 
-Type: TypeAlias = TensorType | TupleType
+type Type = TensorType | TupleType
 
 
 @dataclass(frozen=True)

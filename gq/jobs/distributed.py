@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from gq.ir import IRModule
 from gq.jobs.tasks import Result, compute, read_batches
 
 # Ray Data moves tables. Each row here is one batch, one result or one error, pickled.
-Rows: TypeAlias = dict[str, np.ndarray]
+type Rows = dict[str, np.ndarray]
 _FILES_PER_READER = 1024
 _BLOCK_BYTES = 1 << 16
 

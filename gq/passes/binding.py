@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +10,8 @@ from gq.errors import InputError
 from gq.ir import Constant, Expr, Function, TensorType, Var, free_vars, substitute
 from gq.ir.types import compatible
 
-Graph = TypeVar("Graph", Expr, Function)
 
-
-def bind(expr: Graph, binds: Mapping[Var, Any]) -> Graph:
+def bind[Graph: (Expr, Function)](expr: Graph, binds: Mapping[Var, Any]) -> Graph:
     """`expr` with variables replaced. A function loses the bound inputs and gains any new ones."""
     values: dict[Expr, Expr] = {var: _value_for(var, value) for var, value in binds.items()}
     if isinstance(expr, Expr):

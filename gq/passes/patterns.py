@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from gq import ops
 from gq.errors import ConfigError
@@ -22,12 +22,11 @@ from gq.ir import (
     find_users,
     post_order,
 )
-from gq.passes.binding import Graph
 from gq.passes.outlining import Region, outline
 
 # A pattern stands for one node wherever it occurs in a larger one.
-Bindings: TypeAlias = "Mapping[DFPattern, Expr]"
-Check: TypeAlias = Callable[[Any], object]
+type Bindings = Mapping[DFPattern, Expr]
+type Check = Callable[[Any], object]
 
 
 class DFPattern:
@@ -46,7 +45,7 @@ class DFPattern:
     def match(self, expr: Expr) -> bool:
         return next(self.matches(expr, {}), None) is not None
 
-    def partition(
+    def partition[Graph: (Expr, Function)](
         self, expr: Graph, attrs: Mapping[str, Any] | None = None, check: Check = lambda _: True
     ) -> Graph:
         """Wrap each match that `check(its last node)` accepts in a function with `attrs`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from gq import ops
 from gq.ir import Call, Constant, Expr, Function, IRModule, rewrite
@@ -22,10 +22,8 @@ from gq.passes import (
 from gq.passes.folding import fold_call
 from gq.passes.manager import FunctionPass, ModulePass, Pass, PassContext, PassInfo, body_pass
 
-Factory = TypeVar("Factory", bound=Callable[..., Pass])
 
-
-def standard(factory: Factory) -> Factory:
+def standard[Factory: Callable[..., Pass]](factory: Factory) -> Factory:
     """Let other passes require this one by name."""
     Pass.standard[factory.__name__] = factory
     return factory

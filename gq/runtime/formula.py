@@ -5,7 +5,6 @@ Instructions name their operands by position in `Formula.instructions`.
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
@@ -69,7 +68,7 @@ class Fold:
     value: int
 
 
-Instruction: TypeAlias = Load | Accumulator | Number | Apply | Fetch | Fold
+type Instruction = Load | Accumulator | Number | Apply | Fetch | Fold
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from gq.ir import Constant
 from gq.runtime.formula import Formula
 from gq.runtime.views import Buffer, View
 
-Pair: TypeAlias = tuple[int, int]
+type Pair = tuple[int, int]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -40,10 +40,10 @@ def test_the_wheel_is_whole(wheel):
 @pytest.mark.parametrize(
     ("python", "source", "extra"),
     [
-        ("3.11", "wheel", ""),
-        ("3.11", "git", "[cuda13]"),
-        ("3.12", "wheel", "[cuda13]"),
-        ("3.12", "git", ""),
+        ("3.14", "wheel", ""),
+        ("3.14", "git", "[cuda13]"),
+        ("3.15", "wheel", "[cuda13]"),
+        ("3.15", "git", ""),
     ],
 )
 def test_demo_and_selftest_run(wheel, python, source, extra, tmp_path):

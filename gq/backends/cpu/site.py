@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from gq.backends.cpu import native
 from gq.backends.cpu.heap import Heap, Relative, address_of
 from gq.backends.cpu.isa import PORTABLE, Isa
 from gq.backends.cpu.jobs import Task
 from gq.runtime.views import Buffer, View
-
-T = TypeVar("T")
 
 _ITEMS_PER_THREAD = 4  # enough to even out a thread that starts late or runs slowly
 _LEAST_ITEM_CYCLES = 3000  # handing work to another core costs about as much
@@ -30,7 +28,7 @@ class Weights:
     heap: Heap = field(default_factory=lambda: Heap(1 << 18))
     _packed: dict[Hashable, Any] = field(default_factory=dict)
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._packed:
             self._packed[key] = make()
         return self._packed[key]

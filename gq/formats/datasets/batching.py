@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from gq.ir import IRModule
 from gq.ir.sizes import match_sizes
 
 # The batch size for samples of the given shapes.
-Sizer: TypeAlias = Callable[[Sequence[tuple[int, ...]]], int]
+type Sizer = Callable[[Sequence[tuple[int, ...]]], int]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from gq.ir import Dim, IRModule, Shape, TensorType, dims
 from gq.ir.sizes import match_sizes
 from gq.runtime.inputs import conform
 
-Array: TypeAlias = np.ndarray | StoredArray
-Types: TypeAlias = Mapping[str, TensorType]
+type Array = np.ndarray | StoredArray
+type Types = Mapping[str, TensorType]
 _BLOCK_BYTES = 1 << 21
 
 

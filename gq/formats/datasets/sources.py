@@ -52,8 +52,10 @@ def list_files(folder: Path, model: IRModule) -> list[Path]:
     A file stands for itself, and so does a folder with an .npy named after each input.
     """
     with reading(folder):
-        if not folder.exists():
-            raise FormatError(f"there is no file or folder {folder}")
+        try:
+            folder.stat()  # `exists` would hide every other cause, such as a denied permission
+        except FileNotFoundError:
+            raise FormatError(f"there is no file or folder {folder}") from None
         if not folder.is_dir() or _is_one_file_per_input(folder, model):
             return [folder]
     files = list(_files_under(folder, []))

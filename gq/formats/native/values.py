@@ -131,6 +131,8 @@ def _check_fields(cls: type, fields: Mapping[str, Any]) -> None:
 
 
 def _conforms(value: Any, hint: Any) -> bool:
+    if isinstance(hint, typing.TypeAliasType):
+        return _conforms(value, hint.__value__)
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return any(_conforms(value, option) for option in arguments)

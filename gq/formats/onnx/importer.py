@@ -6,7 +6,6 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
 
 import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
@@ -34,7 +33,7 @@ _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticErro
 _log = logging.getLogger(__name__)
 
 # None is an omitted operand, or the result of a node that cannot run.
-_Value: TypeAlias = Expr | Recipe | None
+type _Value = Expr | Recipe | None
 
 
 def import_model(source: str | os.PathLike[str] | ModelProto, fallback: bool = True) -> IRModule:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -98,10 +98,11 @@ class Converter:
 
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}
-Convert = TypeVar("Convert", bound=Callable[..., Any])
 
 
-def converts(*op_types: str, domain: str = "", note: str = "") -> Callable[[Convert], Convert]:
+def converts[Convert: Callable[..., Any]](
+    *op_types: str, domain: str = "", note: str = ""
+) -> Callable[[Convert], Convert]:
     """Register a converter. Its `note` appears in the manual's table of operators."""
 
     def register(function: Convert) -> Convert:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -15,8 +15,8 @@ from gq.backends.cpu.isa import Isa
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
-Value: TypeAlias = Any  # an llvmlite value, which is usually a vector
-Type: TypeAlias = Any
+type Value = Any  # an llvmlite value, which is usually a vector
+type Type = Any
 
 
 def element(dtype: str) -> Type:

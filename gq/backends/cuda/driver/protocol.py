@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class Buffer:
 
 # A buffer is a pointer and None a null one, a NumPy scalar goes by value with its own size, and a
 # tuple is a C struct of its members.
-Argument: TypeAlias = "Buffer | np.generic | TensorMap | tuple[Argument, ...] | None"
+type Argument = Buffer | np.generic | TensorMap | tuple[Argument, ...] | None
 
 
 @dataclass(frozen=True)

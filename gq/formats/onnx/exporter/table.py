@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from gq.formats.onnx.exporter.writer import Writer
 from gq.ir import Call, Op
-
-Write = TypeVar("Write", bound=Callable[..., str | list[str]])
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,7 @@ class _Entry:
 _ENTRIES: dict[type, _Entry] = {}
 
 
-def writes(
+def writes[Write: Callable[..., str | list[str]]](
     *op_types: type[Op], when: Callable[..., Any] = lambda *_: True
 ) -> Callable[[Write], Write]:
     """Register `write(writer, op, *operands)` for the calls that pass `when(op, *operands)`."""
