@@ -131,6 +131,19 @@ def test_every_variant_compiles_for_each_chip(case, arch):
         compile_and_inspect(option, DEVICES[arch])
 
 
+def test_a_cap_on_registers_holds_unless_it_would_spill():
+    source = launch_of(usual("conv", H100), H100).source
+
+    def resources(blocks):
+        text = source.text.replace("bounds__(128, 1)", f"bounds__(128, {blocks})")
+        return cubin.resources(nvrtc.compile_cubin(replace(source, text=text), 90))
+
+    assert resources(8) == resources(1)
+    assert resources(1).registers > 65_536 // (8 * 128)
+    lean = usual("stem", H100)
+    assert cubin.resources(compile_and_inspect(lean, H100)).registers <= 168
+
+
 def test_a_requantize_costs_under_three_instructions_an_output(rng):
     graph = layers.requantize(rng, layers.dense(rng, 512, 256, 256), 256)
     (option,) = options(program_of(graph), "gemm_128x128")[:1]

@@ -66,8 +66,7 @@ class Kernel:
     """An instance `type` of a template in `header`, whose `run()` is the whole kernel.
 
     `definitions` are the generated structs that it names. `resident` is how many of its blocks
-    should fit on a multiprocessor, which caps its registers on the chips where that is known to
-    cause no spills.
+    should fit on a multiprocessor, which caps its registers on the chips that it is sized for.
     """
 
     name: str

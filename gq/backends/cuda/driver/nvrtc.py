@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +23,8 @@ _OPTIONS = (
 )
 # ptxas reports serialised wgmma and an ignored setmaxnreg only by these notes.
 _LOST_PERFORMANCE = re.compile(r"^.*\bC75\d\d\b.*$", re.MULTILINE)
+_SPILL = re.compile(r"\b[1-9]\d* bytes spill")
+_RESIDENT_BLOCKS = re.compile(r"(__launch_bounds__\(\d+), [2-9]\)")
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,16 @@ def compile_cubins(sources: Iterable[Source], arch: int) -> list[Cubin]:
 
 
 def compile_cubin(source: Source, arch: int) -> Cubin:
-    """Compile one kernel, or fetch it from the cache."""
+    """Compile one kernel, or fetch it from the cache.
+
+    Whether a cap on registers causes spills varies with the compiler; one that does is lifted.
+    """
     key = cache.key(version(), _OPTIONS, target(arch), source.entry, fingerprint(source.text))
     stored = cache.fetch("cubins", key, lambda: _compile(source, arch))
     log, heading, image = stored.split(b"\0", 2)
+    if _SPILL.search(log.decode()) and _RESIDENT_BLOCKS.search(source.text):
+        uncapped = _RESIDENT_BLOCKS.sub(r"\1, 1)", source.text)
+        return compile_cubin(replace(source, text=uncapped), arch)
     return Cubin(image, log.decode(), heading.decode())
 
 
