@@ -74,6 +74,12 @@ def test_faults_of_a_pipeline(fault, message):
     gemm(driver)
 
 
+def test_allocations_lie_too_far_apart_for_an_overrun_to_reach_another():
+    driver = EmulatorDriver()
+    buffers = [driver.allocate(1000) for _ in range(50)]
+    assert np.diff(sorted(buffer.address for buffer in buffers)).min() > 64 << 10
+
+
 def test_counters():
     driver = EmulatorDriver(count_traffic=True)
     gemm(driver, m=128, n=128, k=64)

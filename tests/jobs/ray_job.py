@@ -16,7 +16,8 @@ from gq import workloads
 
 def worker_ids():
     children = psutil.Process().children(recursive=True)
-    return {child.pid for child in children if "MapWorker" in "".join(child.cmdline())}
+    found = (p for p in psutil.process_iter(["cmdline"]) if p in children)  # a zombie's is None
+    return {child.pid for child in found if "MapWorker" in "".join(child.info["cmdline"] or ())}
 
 
 def main(folder):

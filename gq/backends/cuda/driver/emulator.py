@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import threading
 import time
 import weakref
@@ -12,13 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gq.backends.cuda.driver import host_abi, host_compiler
-from gq.backends.cuda.driver.arguments import (
-    Parameters,
-    aligned_bytes,
-    buffers,
-    check_limits,
-    three,
-)
+from gq.backends.cuda.driver.arguments import Parameters, buffers, check_limits, three
 from gq.backends.cuda.driver.host_abi import Counters
 from gq.backends.cuda.driver.protocol import (
     H100,
@@ -34,6 +29,8 @@ from gq.backends.cuda.driver.protocol import (
 
 # Fresh memory reads as 127, a huge float or a half NaN, so that relying on it shows.
 _JUNK = 0x7F
+# Around each allocation, lest an access past its end land in the next one and pass for valid.
+_GAP_BYTES = 64 << 10
 _FIRST_STAMP = 2
 _LAST_STAMP = 1 << 30
 
@@ -42,8 +39,8 @@ class _Allocation:
     """Host memory, and the last write and read of each byte. Untouched pages cost nothing."""
 
     def __init__(self, nbytes: int) -> None:
-        self.data = aligned_bytes(nbytes, 256)
-        self.stamps = np.zeros((2, nbytes), np.uint32)
+        self.data = _pages(nbytes + 2 * _GAP_BYTES)[_GAP_BYTES:-_GAP_BYTES]
+        self.stamps = _pages(8 * nbytes).view(np.uint32).reshape(2, nbytes)
         self.written = ctypes.c_uint32(False)
         self.data.fill(_JUNK)
 
@@ -90,7 +87,7 @@ class EmulatorDriver:
     def allocate(self, nbytes: int) -> Buffer:
         try:
             allocation = _Allocation(nbytes)
-        except MemoryError as error:
+        except OSError as error:
             raise OutOfMemoryError(
                 f"the emulator is out of memory for {nbytes:,} bytes; use a smaller batch"
             ) from error
@@ -169,6 +166,11 @@ class EmulatorDriver:
             if allocation.written:
                 allocation.stamps.fill(0)
         self._next_stamp = _FIRST_STAMP
+
+
+def _pages(nbytes: int) -> np.ndarray:
+    """Zeros from the system itself; the heap would touch them all, and keep them once freed."""
+    return np.frombuffer(mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE), np.uint8, nbytes)
 
 
 def _region(buffer: Buffer) -> host_abi.Region:
