@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gq import ops
-from gq.backends.cuda.driver import A100, H100, T4, cubin, nvrtc
+from gq.backends.cuda.driver import A100, H100, T4, Source, cubin, nvrtc
 from gq.ir import Tuple
 from tests.cuda import layers
 from tests.cuda.candidates import launch_of, options, program_of
@@ -142,6 +142,21 @@ def test_a_cap_on_registers_holds_unless_it_would_spill():
     assert resources(1).registers > 65_536 // (8 * 128)
     lean = usual("stem", H100)
     assert cubin.resources(compile_and_inspect(lean, H100)).registers <= 168
+
+
+def test_resources_are_known_where_nvrtc_has_a_cache_of_its_own(monkeypatch, tmp_path):
+    """That cache needs a driver. Its answers come with no report from ptxas."""
+    library = nvrtc._nvrtc()
+    compile_program = library.nvrtcCompileProgram
+
+    def as_if_cached(program, count, options):
+        kept = [o for o in options if b"--no-cache" in options or b"ptxas" not in o]
+        return compile_program(program, len(kept), kept)
+
+    monkeypatch.setattr(library, "nvrtcCompileProgram", as_if_cached)
+    monkeypatch.setenv("GQ_CACHE_DIR", str(tmp_path))
+    source = Source('extern "C" __global__ void clear(int* x) { *x = 0; }', "clear")
+    assert cubin.resources(nvrtc.compile_cubin(source, 90)).registers > 0
 
 
 def test_a_requantize_costs_under_three_instructions_an_output(rng):

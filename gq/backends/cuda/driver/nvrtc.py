@@ -16,9 +16,10 @@ from gq.errors import DeviceError
 
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 
-# Floats round as IEEE says, one operation at a time, as they do on the CPU.
 _OPTIONS = (
-    *("--std=c++17", "--ptxas-options=-v"),
+    # Beside a driver NVRTC keeps a cache of its own, whose answers lack the report of ptxas.
+    *("--std=c++17", "--ptxas-options=-v", "--no-cache"),
+    # Floats round as IEEE says, one operation at a time, as they do on the CPU.
     *("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"),
 )
 # ptxas reports serialised wgmma and an ignored setmaxnreg only by these notes.
