@@ -10,8 +10,8 @@ from gq.backends.cuda.tuning.records import Entry, Records, family
 from gq.errors import DeviceError
 from gq.runtime.program import Step
 
-_SHORTLIST = 10
-_MOST_OF_A_FAMILY = 6  # the model ranks better within a family than between two
+_SHORTLIST = 16
+_MOST_OF_A_FAMILY = 10  # the model ranks better within a family than between two
 _WORST_ESTIMATE = 2.5  # as a multiple of the best
 
 
