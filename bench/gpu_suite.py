@@ -36,6 +36,9 @@ def main() -> int:
         "--jobs", type=int, default=os.cpu_count(), help="how many get ready at a time"
     )
     parser.add_argument("--again", action="store_true", help="repeat finished jobs too")
+    parser.add_argument(
+        "--no-autotune", action="store_true", help="torch.compile in its quicker, default mode"
+    )
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
     settings = Settings(
@@ -44,6 +47,7 @@ def main() -> int:
         models=options.models or ([TINY] if options.rehearse else MODELS),
         batches=options.batches or ([2] if options.rehearse else [1, 8, 128]),
         rehearsal=options.rehearse,
+        autotune=not options.no_autotune,
     )
     succeeded = True
     for name in options.stages:

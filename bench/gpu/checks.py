@@ -17,6 +17,7 @@ from gq import workloads
 from gq.backends.cuda.driver import KernelError, nvrtc
 from gq.backends.cuda.driver.emulator import EmulatorDriver
 from gq.backends.cuda.selection import candidates
+from gq.backends.cuda.tuning.qualification import tuning_budget
 from gq.backends.cuda.tuning.sketch import sketch
 from gq.backends.cuda.tuning.trial import Trial
 from gq.reports.inspection import typical_sizes
@@ -47,6 +48,7 @@ def machine(settings: Settings) -> Rows:
     versions = {package.name: package.version for package in found}
     yield {"machine": {"gq": gq.__version__, "python": sys.version.split()[0], **versions}}
     yield {"machine": {**dataclasses.asdict(settings.driver().device), "nvrtc": nvrtc.version()}}
+    yield {"machine": {"tuning seconds": tuning_budget(), "max-autotune": settings.autotune}}
     if shutil.which("nvidia-smi"):
         query = "--query-gpu=name,driver_version,power.limit,clocks.max.sm,memory.total"
         answer = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader"], text=True)

@@ -26,6 +26,7 @@ class Settings:
     models: Sequence[str]
     batches: Sequence[int]
     rehearsal: bool
+    autotune: bool = True  # of torch.compile
 
     @property
     def device(self) -> str:

@@ -18,12 +18,13 @@ def place(settings: Settings) -> str:
 def compiled(
     function: Callable[..., torch.Tensor], settings: Settings
 ) -> Callable[..., torch.Tensor]:
-    """With autotuning and frozen weights. `graphed` adds the graph, with no Python around it."""
+    """With frozen weights. `graphed` adds the graph, with no Python around it."""
     if settings.rehearsal:
         return torch.compile(function, backend="aot_eager", dynamic=False)
     torch._dynamo.config.recompile_limit = 256  # one function serves many shapes
     torch._inductor.config.freezing = True
-    return torch.compile(function, dynamic=False, mode="max-autotune-no-cudagraphs")
+    mode = "max-autotune-no-cudagraphs" if settings.autotune else "default"
+    return torch.compile(function, dynamic=False, mode=mode)
 
 
 @torch.no_grad()
